@@ -1,0 +1,55 @@
+"""Choosing between Triton and PyTorch."""
+
+import contextlib
+import functools
+import importlib
+import warnings
+from types import ModuleType
+from typing import Any, Literal
+
+import torch
+
+Backend = Literal["auto", "triton", "torch"]
+
+
+def triton_module(name: str) -> ModuleType:
+    """Kernel sources are imported at first use, so the package works where Triton is missing."""
+    return importlib.import_module(f"grpo_kernels.{name}_triton")
+
+
+def on_device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current CUDA device, wherever its arguments live."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
+
+
+@functools.cache
+def triton_problem(device: torch.device) -> str | None:
+    """Why Triton cannot run on `device`, or None. Importing proves little, so this launches a kernel."""
+    try:
+        import triton
+
+        if device.type != "cuda" and not triton.knobs.runtime.interpret:
+            return "Triton needs a CUDA device (or TRITON_INTERPRET=1, its slow interpreter)"
+        gap = torch.linspace(-2, 2, 37, device=device)
+        with on_device_of(gap):
+            got = triton_module("k3").forward(gap)
+        if not torch.allclose(got, gap.expm1() - gap, atol=1e-5):
+            return "Triton's probe kernel gave a wrong result"
+    except ImportError:
+        return "Triton is not installed"
+    except Exception as error:  # no C compiler, an unsupported card, a driver that is too old
+        return f"Triton failed to launch ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
+    return None
+
+
+def use_triton(backend: str, device: torch.device) -> bool:
+    if backend not in ("auto", "triton", "torch"):
+        raise ValueError(f"backend must be 'auto', 'triton' or 'torch', not {backend!r}")
+    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
+        return False
+    problem = triton_problem(device)
+    if problem and backend == "triton":
+        raise RuntimeError(f"{problem}; use backend='torch'")
+    if problem:
+        warnings.warn(f"{problem}; using the PyTorch backend", stacklevel=3)
+    return problem is None
