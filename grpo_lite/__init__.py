@@ -1,0 +1,28 @@
+"""GRPO reinforcement fine-tuning on one consumer GPU.
+
+Public: the names in `__all__` here, in `grpo_lite.objective` and in `grpo_lite.rewards`.
+Every other module is internal and may change between releases.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from grpo_lite.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from grpo_lite.recipe import Recipe, load_recipe
+    from grpo_lite.trainer import train
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Recipe", "RunError", "load_recipe", "train"]
+
+_HOMES = {"Recipe": "recipe", "load_recipe": "recipe", "train": "trainer"}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use: torch takes seconds, and `--help` should not."""
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"grpo_lite.{_HOMES[name]}"), name)
+    if name in ("objective", "rewards"):
+        return importlib.import_module(f"grpo_lite.{name}")
+    raise AttributeError(f"module 'grpo_lite' has no attribute {name!r}")

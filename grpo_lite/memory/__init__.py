@@ -1,0 +1,1 @@
+"""The memory plan, and the count that checks it."""

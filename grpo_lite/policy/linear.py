@@ -1,0 +1,94 @@
+"""A frozen linear layer, dense or NF4, with an optional LoRA pair.
+
+PEFT's layer keeps an fp32 copy of every input for the backward pass; this one keeps the 16-bit input
+alone. It calls bitsandbytes' functions, not its `Linear4bit` module, which on CPUs with AVX512-bf16
+repacks the weights at the first inference and then gives wrong gradients.
+"""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo_kernels import matmul_fp32
+
+# On some CPUs its import warns that it could not fetch an inference kernel, which is never used here.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+
+
+def quantize(weight: Tensor) -> tuple[Tensor, Any]:
+    """NF4 with double quantisation: the same bytes that transformers' `BitsAndBytesConfig` produces."""
+    from bitsandbytes.functional import quantize_4bit
+
+    return quantize_4bit(weight.contiguous(), blocksize=64, compress_statistics=True, quant_type="nf4")
+
+
+class AdaptedLinear(nn.Module):
+    def __init__(self, stored: Tensor, quant_state: Any, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.stored, self.quant_state, self.bias, self.dtype = stored, quant_state, bias, dtype
+        self.out_features, self.in_features = quant_state.shape if quant_state else stored.shape
+        self.pair: tuple[Tensor, Tensor] | None = None  # A[rank, in] and B[out, rank]
+        self.scale = 1.0
+        self.copy: Tensor | None = None  # [in, out]; disposable, and only while decoding
+        if quant_state:
+            import bitsandbytes
+
+            self.bnb = bitsandbytes
+
+    def base_weight(self) -> Tensor:
+        """[out, in]. Not to be written to: without quantisation this is the frozen weight itself."""
+        if self.quant_state is None:
+            return self.stored
+        return self.bnb.functional.dequantize_4bit(self.stored, self.quant_state).to(self.dtype)
+
+    @property
+    def weight(self) -> Tensor:
+        """Base plus adapter, for the few architectures that use a layer's weight instead of calling it."""
+        if self.copy is not None and self.pair is None:
+            return self.copy.t()
+        base = self.base_weight() if self.copy is None else self.copy.t()
+        if self.pair is None:
+            return base
+        a, b = self.pair
+        return torch.addmm(base, b.to(self.dtype), a.to(self.dtype), alpha=self.scale)
+
+    def product(self, x: Tensor) -> Tensor:
+        if self.copy is not None:
+            return x @ self.copy if self.bias is None else torch.addmm(self.bias, x, self.copy)
+        if self.quant_state is None:
+            return nn.functional.linear(x, self.stored, self.bias)
+        return self.bnb.matmul_4bit(x, self.stored, quant_state=self.quant_state, bias=self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, self.in_features).to(self.dtype)
+        if self.pair is None:
+            out = self.product(rows)
+        elif torch.is_grad_enabled():
+            out = _Lora.apply(rows, *self.pair, self)
+        else:
+            out, _ = _with_adapter(rows, *self.pair, self)
+        return out.view(*x.shape[:-1], self.out_features)
+
+
+def _with_adapter(x: Tensor, a: Tensor, b: Tensor, layer: AdaptedLinear) -> tuple[Tensor, Tensor]:
+    low = x @ a.to(x.dtype).t()
+    return layer.product(x).addmm_(low, b.to(x.dtype).t(), alpha=layer.scale), low
+
+
+class _Lora(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, layer: AdaptedLinear) -> Tensor:
+        out, low = _with_adapter(x, a, b, layer)
+        ctx.save_for_backward(x, low, a, b)
+        ctx.layer = layer
+        return out.detach()  # bitsandbytes may return a view, which the caller could not then change in place
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
+        x, low, a, b = ctx.saved_tensors
+        layer = ctx.layer
+        d_low = (d_out @ b.to(x.dtype)).mul_(layer.scale)
+        d_x = (d_out @ layer.base_weight()).addmm_(d_low, a.to(x.dtype)) if ctx.needs_input_grad[0] else None
+        return d_x, matmul_fp32(d_low.t(), x), matmul_fp32(low.t(), d_out).t().mul_(layer.scale), None

@@ -1,0 +1,195 @@
+"""Every recipe key, with its type, default and meaning. docs/recipe-reference.md is generated from this file."""
+
+import re
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+GB = 2**30
+
+
+def key(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_section_means_defaults(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation in (int, float, float | None):
+            raise ValueError("should be a number")
+        return value
+
+
+class Model(Section):
+    name: str = key(..., "Hub name or folder of a decoder-only model.", min_length=1)
+    revision: str | None = key(None, "Hub branch, tag or commit.")
+    quantization: Literal["nf4", "none"] = key("nf4", "How the frozen weights are stored; `nf4` is double-quantised.")
+    adapter: str | None = key(
+        None, "Folder of a PEFT LoRA adapter to start from. It is also the KL reference, and replaces `lora`."
+    )
+
+
+class Lora(Section):
+    rank: int = key(16, "LoRA rank.", ge=1, le=1024)
+    alpha: float = key(32, "The adapter's output is scaled by alpha / rank.", gt=0)
+    targets: Literal["all-linear"] | list[str] = key("all-linear", "Or a list of layer names: `[q_proj, v_proj]`.")
+
+
+class Source(Section):
+    path: str | None = key(None, "A JSONL, JSON, CSV, TSV or Parquet file, or a saved `datasets` folder.")
+    hub: str | None = key(None, "A Hub data set.")
+    name: str | None = key(None, "Its configuration.")
+    split: str | None = key(None, "The split of a Hub or saved data set; `train` if absent.")
+    task: Literal["arithmetic", "countdown"] | None = key(None, "A generated task.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _text_is_a_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if sum(bool(kind) for kind in (self.path, self.hub, self.task)) != 1:
+            raise ValueError("give a file's path, or exactly one of path, hub and task")
+        return self
+
+
+class Data(Section):
+    train: Source = key(..., "A path, or a mapping with the keys under *Data sources*.")
+    eval: Source | None = key(None, "The same. If absent, up to a fifth of `train` is held out, by a fixed seed.")
+    prompt: str | None = key(None, "Column of text or chat messages. If absent: `prompt`, `question` or `problem`.")
+    answer: str | None = key(None, "Column of gold answers. If absent: `answer`, where there is one.")
+    system: str | None = key(None, "System prompt, for rows that have none.")
+    template: str | None = key(None, "Text around each prompt, with `{prompt}` where it goes.")
+    chat: bool = key(True, "Use the model's chat template if it has one; `false` sends plain text.")
+    max_prompt_tokens: int = key(256, "Limit on a rendered prompt. Prompts are never cut.", ge=1)
+    bad_rows: Literal["error", "skip"] = key("error", "Stop at bad or over-long rows, or report and leave them out.")
+    encoding: str | None = key(None, "Encoding of text files; detected if absent.")
+    delimiter: str | None = key(None, "CSV delimiter; detected if absent.", min_length=1, max_length=1)
+
+    @field_validator("template")
+    @classmethod
+    def _has_a_place(cls, value: str | None) -> str | None:
+        if value is not None and "{prompt}" not in value:
+            raise ValueError("must contain {prompt}, where the row's prompt goes")
+        return value
+
+
+class Reward(Section):
+    name: str = key(..., "A built-in reward, or `file.py:function`.")
+    weight: float = key(1.0, "Its weight in the total.")
+    args: dict[str, Any] = key({}, "Keyword arguments for it.")
+    timeout: float = key(60, "Seconds that your function may take for one batch.", gt=0, le=86400)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _text_is_a_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+
+class Rollout(Section):
+    group_size: int = key(8, "Completions per prompt.", le=4096)
+    max_new_tokens: int = key(512, "Cap on a completion's length.", ge=1)
+    temperature: float = key(1.0, "Used for sampling and for every log-prob.", gt=0)
+    top_p: float = key(1.0, "Sample from the likeliest tokens that hold this much probability.", gt=0, le=1)
+    top_k: int = key(0, "Sample from this many likeliest tokens; 0 is all.", ge=0)
+    dynamic_sampling: bool = key(False, "Replace groups whose rewards are all equal with new prompts (DAPO).")
+    max_resamples: int = key(3, "Most extra rounds of dynamic sampling in a step.", ge=1)
+
+    @field_validator("group_size")
+    @classmethod
+    def _has_a_baseline(cls, value: int) -> int:
+        if value < 2:
+            raise ValueError("must be at least 2, because GRPO learns by comparing completions of the same prompt")
+        return value
+
+
+class Loss(Section):
+    type: Literal["grpo", "dapo", "dr_grpo", "sapo"] = key("grpo", "See [algorithms](algorithms.md).")
+    beta: float = key(0.04, "Weight of the KL term; 0 skips the reference pass.", ge=0)
+    epsilon: float = key(0.2, "The ratio is clipped below at 1 - epsilon.", gt=0, lt=1)
+    epsilon_high: float | None = key(None, "And above at 1 + epsilon_high; `epsilon` if absent.", gt=0)
+    scale_rewards: Literal["group", "batch", "none"] | None = key(
+        None, "Which standard deviation divides advantages. If absent: `none` for `dr_grpo`, else `group`."
+    )
+    ratio: Literal["token", "sequence"] = key("token", "One importance ratio per token, or per completion (GSPO).")
+    kl_correction: bool = key(False, "Weight k3 by the ratio, so that its gradient is that of KL(policy, reference).")
+    mask_truncated: bool = key(False, "Leave completions that hit the cap out of the loss.")
+    skip_flat_groups: bool = key(True, "Do not run groups with equal rewards through the update, KL term included.")
+
+
+class Train(Section):
+    steps: int = key(300, "A step is one rollout and its updates.", ge=1)
+    prompts_per_step: int = key(4, "Groups per step, over all processes.", ge=1, le=100_000)
+    updates_per_rollout: int = key(1, "Optimizer steps on each rollout; clipping acts from the second.", ge=1)
+    learning_rate: float = key(3e-5, "AdamW's peak learning rate.", gt=0)
+    warmup_steps: int = key(10, "Steps of linear warm-up.", ge=0)
+    schedule: Literal["constant", "linear", "cosine"] = key("constant", "After warm-up; the last two decay to 0.")
+    weight_decay: float = key(0.0, "AdamW's weight decay.", ge=0)
+    max_grad_norm: float = key(1.0, "Gradients are clipped to this norm.", gt=0)
+    seed: int = key(0, "Seeds the adapter, the order of prompts and sampling.", ge=0, lt=2**32)
+    save_every: int = key(25, "Steps between checkpoints; 0 saves only at evaluations and the end.", ge=0)
+    keep_checkpoints: int = key(3, "How many of the latest to keep, beside the best.", ge=1)
+    log_to: list[Literal["tensorboard", "wandb"]] = key([], "Also send metrics here; each needs its extra.")
+
+
+class Eval(Section):
+    limit: int = key(200, "Most held-out rows; 0 means no evaluation and nothing held out.", ge=0)
+    every: int = key(100, "Steps between evaluations; 0 evaluates only before and after.", ge=0)
+    samples: int = key(0, "Also sample this many answers per row, for pass@k and majority vote.", ge=0, le=4096)
+
+
+class Runtime(Section):
+    device: str = key("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = key(
+        "auto", "`auto` is bfloat16 from compute capability 8.0, float16 on older cards and float32 on a CPU."
+    )
+    kernels: Literal["auto", "triton", "torch"] = key("auto", "`auto` is Triton on CUDA, if it launches.")
+    memory: str = key("auto", "The budget, such as `5GB` (2^30 bytes each); `auto` is what is free.")
+    cuda_graphs: bool = key(True, "Capture the decode step as a CUDA graph.")
+
+    @field_validator("device")
+    @classmethod
+    def _is_a_device(cls, value: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", value):
+            raise ValueError("should be auto, cpu, cuda or cuda:N")
+        return value
+
+    @field_validator("memory")
+    @classmethod
+    def _is_a_size(cls, value: str) -> str:
+        _parse_size(value)
+        return value
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return _parse_size(self.memory)
+
+
+def _parse_size(text: str) -> int | None:
+    if text == "auto":
+        return None
+    match = re.fullmatch(r"(\d{1,7}(?:\.\d+)?)\s*([gm])(?:i?b)?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise ValueError("should be auto, or a size with its unit such as 5GB or 4500MB")
+    return int(float(match[1]) * (GB if match[2] == "g" else 2**20))
+
+
+class Recipe(Section):
+    model: Model
+    lora: Lora = Lora()
+    data: Data
+    rewards: list[Reward] = Field(min_length=1)
+    rollout: Rollout = Rollout()
+    loss: Loss = Loss()
+    train: Train = Train()
+    eval: Eval = Eval()
+    runtime: Runtime = Runtime()

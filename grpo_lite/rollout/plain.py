@@ -1,0 +1,46 @@
+"""Decoding through the model's own cache, for architectures that the shared-prompt path cannot serve."""
+
+import inspect
+from typing import Any
+
+import torch
+from transformers import Cache
+
+from grpo_lite.policy.policy import Policy
+from grpo_lite.rollout.groups import Completion, Request, Sampling
+from grpo_lite.rollout.sampling import choose
+
+
+def decode_plain(policy: Policy, request: Request, how: Sampling, width: int) -> list[Completion]:
+    """One prompt at a time, so that rows need no padding."""
+    members = range(how.group_size)
+    return [done for at in members[::width] for done in _decode(policy, request, how, members[at : at + width])]
+
+
+def _decode(policy: Policy, request: Request, how: Sampling, members: range) -> list[Completion]:
+    accepted = inspect.signature(policy.model.forward).parameters
+    cache_name = next((name for name in ("cache", "past_key_values", "cache_params") if name in accepted), None)
+    options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+    uniforms = torch.stack([request.uniforms(member, how.max_new_tokens) for member in members])
+    uniforms, ids = uniforms.to(policy.runtime.device), policy.tensor([request.prompt] * len(members))
+    tokens: list[list[int]] = [[] for _ in members]
+    logprobs: list[list[float]] = [[] for _ in members]
+    rows = list(range(len(members)))
+    for step in range(how.max_new_tokens):
+        output = policy.model(input_ids=ids, use_cache=True, **options)
+        chosen, logp = choose(output.logits[:, -1].float(), uniforms[rows, step : step + 1], how)
+        for row, token, value in zip(rows, chosen[:, 0].tolist(), logp[:, 0].tolist()):
+            tokens[row].append(token)
+            logprobs[row].append(value)
+        running = [at for at, row in enumerate(rows) if tokens[row][-1] not in how.stop_ids]
+        if not running:
+            break
+        cache = next((value for value in output.values() if isinstance(value, Cache)), None)
+        if cache is None or cache_name is None:  # nothing to carry over: run the whole sequence again
+            ids = torch.cat((ids, chosen), dim=1)[running]
+        else:
+            if len(running) < len(rows):
+                cache.reorder_cache(policy.tensor(running))
+            ids, options[cache_name] = chosen[running], cache
+        rows = [rows[at] for at in running]
+    return [Completion(row, values, row[-1] not in how.stop_ids) for row, values in zip(tokens, logprobs)]

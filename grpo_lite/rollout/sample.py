@@ -1,0 +1,35 @@
+"""One rollout: prompts in, groups of completions out. Nothing it allocates outlives it."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from grpo_lite.errors import RunError
+from grpo_lite.memory.choices import Decoding
+from grpo_lite.policy.policy import Policy
+from grpo_lite.rollout.decoder import Decoder
+from grpo_lite.rollout.groups import Group, Request, Sampling
+from grpo_lite.rollout.plain import decode_plain
+from grpo_lite.rollout.scheduler import Scheduler
+
+
+def sample_groups(
+    policy: Policy, requests: Sequence[Request], how: Sampling, plan: Decoding, decoder: type[Decoder] = Decoder
+) -> list[Group]:
+    if not requests:
+        return []
+    plan = dataclasses.replace(
+        plan, width=min(plan.width, len(requests) * how.group_size), prompt_slots=min(plan.prompt_slots, len(requests))
+    )
+    with policy.adapter.for_decoding(plan.copy_bytes, policy.merge_for_decoding):
+        if policy.shared:
+            longest = max(len(request.prompt) for request in requests)
+            results = Scheduler(decoder(policy, how, plan, longest), requests, plan).run()
+        else:
+            results = [decode_plain(policy, request, how, plan.width) for request in requests]
+    if any(math.isnan(sum(completion.logprobs)) for group in results for completion in group):
+        raise RunError(
+            "The model's logits are not finite. Some models overflow in float16: set runtime.dtype=float32. "
+            "Otherwise lower train.learning_rate."
+        )
+    return [Group(request.prompt, completions) for request, completions in zip(requests, results)]

@@ -1,0 +1,153 @@
+"""A step's raw gradient against a naive one: stock PEFT, a padded batch, full logits, the formula written out."""
+
+import random
+
+import pytest
+import torch
+import transformers
+
+import tiny
+from grpo_lite.memory.choices import Updating
+from grpo_lite.objective import Objective
+from grpo_lite.policy import block_attention
+from grpo_lite.policy.packing import pack_groups
+from grpo_lite.rollout.groups import Completion
+from grpo_lite.update import Sample, accumulate, micro_batches
+
+TEMPERATURE, BETA = 0.7, 0.3
+PLANS = [Updating(10_000, 512, 0), Updating(45, 7, 2), Updating(30, 3, 1, host_activations=True), Updating(0, 16, 2)]
+
+
+def make_samples():
+    rng = random.Random(0)
+
+    def ids(count):
+        return [rng.randrange(3, tiny.VOCABULARY) for _ in range(count)]
+
+    prefix = [*ids(4), 2, *ids(5)]  # the stop id inside a prompt stays attended
+    prompts = [prefix + ids(6), prefix + ids(1), ids(1), ids(2)]
+    lengths = [[1, 2, 9, 20], [3, 5], [4, 1], [6, 2]]
+    return [
+        Sample(prompt, Completion([*ids(n - 1), 2], [0.0] * n, False), rng.gauss(0, 1), 1 / (n * 10))
+        for prompt, group in zip(prompts, lengths)
+        for n in group
+    ]
+
+
+def naive(stock, samples):
+    rows = [[*s.prompt, *s.completion.tokens] for s in samples]
+    width = max(map(len, rows))
+    ids = torch.tensor([row + [2] * (width - len(row)) for row in rows], device=tiny.DEVICE)
+    attended = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=tiny.DEVICE)
+
+    def logprobs():
+        logits = stock(input_ids=ids, attention_mask=attended).logits[:, :-1].float() / TEMPERATURE
+        return logits.log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
+
+    with torch.no_grad(), stock.disable_adapter():
+        reference = logprobs()
+    policy, loss = logprobs(), 0
+    for at, (sample, row) in enumerate(zip(samples, rows)):
+        span = slice(len(sample.prompt) - 1, len(row) - 1)
+        r, d = (policy[at, span] - policy[at, span].detach()).exp(), reference[at, span] - policy[at, span]
+        surrogate = torch.min(r * sample.advantage, r.clamp(0.8, 1.2) * sample.advantage)
+        loss = loss + (-surrogate + BETA * (d.exp() - d - 1)).mean() / len(samples)
+    loss.backward()
+    return loss.item(), {key: parameter.grad for key, parameter in tiny.trainable(stock).items()}
+
+
+def assert_same_gradient(policy, stock, plans=PLANS, tolerance=2e-4):
+    loss, expected = naive(stock, make_samples())
+    flat = torch.cat([expected[key].flatten() for key in policy.adapter.trained])
+    assert flat.norm() > 0.05
+    for plan in plans:
+        sums = accumulate(policy, make_samples(), Objective(beta=BETA), TEMPERATURE, plan)
+        assert sums[0].item() == pytest.approx(loss, rel=tolerance, abs=tolerance)
+        assert (policy.adapter.grad - flat).norm() <= tolerance * flat.norm(), plan
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "cohere", "granite", "phi", "gemma3_text"])
+def test_shared_prompt_gradient_equals_naive(family):
+    base = tiny.model(family)
+    policy = tiny.policy(base)
+    assert policy.shared and policy.fused_attention
+    assert_same_gradient(policy, tiny.stock(base, policy))
+
+
+def test_tiled_attention_gradient_equals_naive(monkeypatch):
+    monkeypatch.setattr(block_attention, "TILE_ELEMENTS", 200)
+    base = tiny.model()
+    policy = tiny.policy(base)
+    policy.fused_attention = False
+    assert_same_gradient(policy, tiny.stock(base, policy))
+
+
+def test_triton_gradient_equals_naive():
+    pytest.importorskip("triton")
+    base = tiny.model("gemma2")
+    policy = tiny.policy(base, backend="triton")
+    assert policy.runtime.backend == "triton"
+    assert_same_gradient(policy, tiny.stock(base, policy), PLANS[:2])
+
+
+@pytest.mark.parametrize("family", ["bloom", "lfm2"])
+def test_plain_path_says_so_and_equals_naive(family, caplog):
+    base = tiny.model(family)
+    policy = tiny.policy(base)
+    assert not policy.shared and "plain path" in caplog.text
+    assert_same_gradient(policy, tiny.stock(base, policy))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_nf4_gradient_equals_stock_bitsandbytes(family, tmp_path):
+    base = tiny.model(family)
+    base.save_pretrained(tmp_path)
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    quantised = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=nf4, device_map={"": tiny.DEVICE}, dtype=torch.float32
+    )
+    for module in quantised.modules():
+        module.support_avx512bf16_for_cpu = False
+    policy = tiny.policy(base, nf4=True)
+    assert all(layer.stored.dtype == torch.uint8 and layer.quant_state.nested for layer in policy.adapter.linears.values())
+    assert_same_gradient(policy, tiny.stock(quantised, policy))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_gradient_is_close(dtype):
+    base = tiny.model()
+    policy = tiny.policy(base, dtype=dtype)
+    assert policy.shared and policy.adapter.grad.dtype == torch.float32
+    assert_same_gradient(policy, tiny.stock(base, policy), PLANS[:2], 40 * torch.finfo(dtype).eps)
+
+
+def test_dropout_is_off():
+    policy = tiny.policy(tiny.model("gpt2", attn_pdrop=0.3, resid_pdrop=0.3, embd_pdrop=0.3).train())
+    first, second = (policy.logprobs([([5, 6, 7], [[8, 9, 10]])], 1.0, PLANS[1])[0] for _ in range(2))
+    assert first.requires_grad and torch.equal(first, second)
+
+
+def test_checkpointing_recomputes_and_is_undone():
+    policy, calls = tiny.policy(), []
+    policy.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    for layers, expected in ((2, 2), (0, 1)):
+        calls.clear()
+        accumulate(policy, make_samples(), Objective(beta=0), 1.0, Updating(10_000, 64, layers))
+        assert len(calls) == expected
+
+
+def test_each_prompt_and_the_common_prefix_go_through_once_without_padding():
+    prefix = list(range(100, 110))
+    packed = pack_groups([([*prefix, 1, 2, 3], [[4, 5], [6]]), ([*prefix, 7, 8], [[9, 10, 11]])])
+    assert packed.ids == [*prefix, 1, 2, 3, 4, 3, 7, 8, 9, 10]
+    assert packed.positions == [*range(10), 10, 11, 12, 13, 12, 10, 11, 12, 13]
+
+
+@pytest.mark.parametrize("limit", [0, 20, 36, 50, 1000])
+def test_micro_batches_keep_to_their_tokens(limit):
+    samples = make_samples()
+    batches = list(micro_batches(samples, limit))
+    assert [sample for batch in batches for sample in batch] == samples
+    for batch in batches:
+        tokens = sum(len(p) - 1 for p in {tuple(s.prompt) for s in batch}) + sum(len(s.completion.tokens) for s in batch)
+        assert tokens <= limit or len(batch) == 1

@@ -1,0 +1,138 @@
+"""Tiny random models, and the stock PyTorch references that ours are compared with."""
+
+import copy
+import json
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from grpo_lite.policy.adapter import LoraSpec
+from grpo_lite.policy.build import assemble, verify
+from grpo_lite.runtime import Runtime
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+VOCABULARY = 320
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+COMMON = dict(
+    vocab_size=VOCABULARY,
+    hidden_size=64,
+    intermediate_size=128,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=2048,
+    initializer_range=0.15,
+    bos_token_id=None,
+    eos_token_id=2,
+    pad_token_id=0,
+)
+FAMILIES = {
+    "llama": COMMON,
+    "qwen2": COMMON | dict(tie_word_embeddings=True),
+    "qwen3": COMMON | dict(head_dim=32),
+    "mistral": COMMON | dict(sliding_window=7),
+    "phi3": COMMON,
+    "gemma2": COMMON
+    | dict(head_dim=16, sliding_window=6, query_pre_attn_scalar=16, attn_logit_softcapping=1.5)
+    | dict(final_logit_softcapping=2.0),
+    "gpt2": dict(vocab_size=VOCABULARY, n_embd=64, n_layer=2, n_head=4, initializer_range=0.15)
+    | dict(bos_token_id=2, eos_token_id=2),
+}
+OTHERS = {
+    "cohere": COMMON | dict(logit_scale=0.3),
+    "granite": COMMON | dict(logits_scaling=4.0),
+    "phi": COMMON,
+    "gemma3_text": COMMON | dict(head_dim=16, sliding_window=6, layer_types=["sliding_attention", "full_attention"]),
+    "bloom": dict(vocab_size=VOCABULARY, hidden_size=64, n_layer=2, n_head=4, initializer_range=0.15),
+    "lfm2": COMMON | dict(layer_types=["conv", "full_attention"]),
+    "roberta": COMMON | dict(is_decoder=True),
+}
+
+
+def config(family="llama", **changes):
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy((FAMILIES | OTHERS)[family]) | changes)
+
+
+def model(family="llama", **changes):
+    torch.manual_seed(0)
+    made = transformers.AutoModelForCausalLM.from_config(config(family, **changes), attn_implementation="eager")
+    for name, parameter in made.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.2)
+    return made.eval()
+
+
+def policy(base=None, nf4=False, dtype=torch.float32, backend="torch", trained=True):
+    """Our policy on a copy of `base`, checked as at start-up, with an adapter that has an effect."""
+    made = assemble(copy.deepcopy(base or model()), Runtime(DEVICE, dtype, backend), LoraSpec(4, 8), nf4)
+    verify(made, list(range(5, 25)), 64)
+    if trained:
+        generator = torch.Generator().manual_seed(1)
+        for key, view in made.adapter.named(made.adapter.weights).items():
+            if "lora_B" in key:
+                view.copy_(0.1 * torch.randn(view.shape, generator=generator))
+    return made
+
+
+def stock(base, ours):
+    """`base` under stock PEFT, with the adapter of our policy."""
+    lora = LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", fan_in_fan_out=base.config.model_type == "gpt2")
+    wrapped = get_peft_model(base if hasattr(base, "hf_quantizer") else copy.deepcopy(base).to(DEVICE), lora)
+    assert trainable(wrapped).keys() == ours.adapter.trained.keys()
+    for key, parameter in trainable(wrapped).items():
+        parameter.data.copy_(ours.adapter.trained[key])
+    return wrapped.eval()
+
+
+def trainable(wrapped):
+    return {
+        name.removeprefix("base_model.model.").replace(".default", ""): parameter
+        for name, parameter in wrapped.named_parameters()
+        if "lora_" in name
+    }
+
+
+def tokenizer():
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=300, special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    core.train_from_iterator(["What is the answer to this question? The user and the assistant think it over."], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=TEMPLATE
+    )
+
+
+def save_model(folder, family="llama", **changes):
+    model(family, **changes).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_project(folder, model_dir):
+    rows = [{"question": f"What is {n} + 1?", "answer": f"Add one.\n#### {n + 1}"} for n in range(30)]
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    (folder / "mine.py").write_text(
+        "def letters(completions, **kwargs):\n"
+        "    return [sum(c.isascii() and c.isalpha() for c in text) / 10 for text in completions]\n",
+        encoding="utf-8",
+    )
+    (folder / "recipe.yaml").write_text(
+        f"""
+model: {{name: {json.dumps(str(model_dir))}}}
+lora: {{rank: 4, alpha: 8}}
+data: {{train: rows.jsonl, max_prompt_tokens: 64}}
+rewards: [numeric_answer, "mine.py:letters"]
+rollout: {{group_size: 4, max_new_tokens: 8}}
+train: {{steps: 4, prompts_per_step: 3, learning_rate: 1e-2, warmup_steps: 1, save_every: 2}}
+eval: {{limit: 4}}
+""",
+        encoding="utf-8",
+    )
+    return folder
