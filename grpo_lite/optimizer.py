@@ -57,6 +57,10 @@ class Optimizer:
         }
         self.adamw.state[self.target] = self.state
 
+    @property
+    def steps(self) -> int:
+        return int(self.state["step"])
+
     def grad_norm(self, loss_scale: float) -> float:
         # By blocks: a CPU sums tens of millions of fp32 squares with a visible error.
         norms = torch.stack([torch.linalg.vector_norm(block) for block in self.adapter.grad.split(2**20)])

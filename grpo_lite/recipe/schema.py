@@ -74,6 +74,9 @@ class Data(Section):
     bad_rows: Literal["error", "skip"] = key("error", "Stop at bad or over-long rows, or report and leave them out.")
     encoding: str | None = key(None, "Encoding of text files; detected if absent.")
     delimiter: str | None = key(None, "CSV delimiter; detected if absent.", min_length=1, max_length=1)
+    decimal: Literal["auto", "point", "comma"] = key(
+        "auto", "Decimal mark of gold numbers. `auto` reads `3,5` in a semicolon file as 3.5, and asks about `1,250`."
+    )
 
     @field_validator("template")
     @classmethod
@@ -193,3 +196,7 @@ class Recipe(Section):
     train: Train = Train()
     eval: Eval = Eval()
     runtime: Runtime = Runtime()
+
+    def with_model(self, **changes: Any) -> Self:
+        """Internal."""
+        return self.model_copy(update={"model": self.model.model_copy(update=changes)})

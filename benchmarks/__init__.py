@@ -1,0 +1,1 @@
+"""Long runs and timings. Run each from the repository root with `python -m benchmarks.NAME`."""

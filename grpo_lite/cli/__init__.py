@@ -1,0 +1,22 @@
+"""The `grpo-lite` command. Nothing else imports this package."""
+
+import os
+import sys
+
+from grpo_lite.cli.commands import app
+from grpo_lite.cli.output import fail, set_up_output
+from grpo_lite.errors import InputError, RunError, brief
+
+
+def main() -> None:
+    set_up_output()
+    try:
+        app(prog_name="grpo-lite")
+    except Exception as error:
+        if os.environ.get("GRPO_LITE_DEBUG"):
+            raise
+        if isinstance(error, InputError | RunError):
+            fail(str(error))
+        else:
+            fail(f"{brief(error, 600)}\nSet GRPO_LITE_DEBUG=1 for the traceback; add `grpo-lite doctor` to a bug report.")
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,197 @@
+"""The commands and their options. Each imports its work late, so that `--help` answers at once."""
+
+import enum
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from grpo_lite import __version__
+from grpo_lite.cli.output import out as stdout
+from grpo_lite.cli.output import say, table
+from grpo_lite.errors import InputError, suggest
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe file, or a built-in recipe's name.")]
+SubjectName = Annotated[str, typer.Argument(metavar="RUN_OR_RECIPE", help="A run folder, or a recipe for its base model.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key; repeatable.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Checkpoint = Annotated[str | None, typer.Option(help="last, best or a step. Default: the finished adapter.")]
+
+Format = enum.StrEnum("Format", ["adapter", "merged", "gguf"])
+Base = enum.StrEnum("Base", ["dequantized", "original"])
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """GRPO reinforcement fine-tuning on one consumer GPU. Start with: grpo-lite train quickstart"""
+
+
+@app.command()
+def train(
+    recipe: RecipeName,
+    out: Annotated[Path | None, typer.Option(help="The run folder. Default: a new one under runs/.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue from the run's last checkpoint.")] = False,
+    overrides: Overrides = None,
+) -> None:
+    """Train an adapter."""
+    from grpo_lite.recipe import load_recipe
+    from grpo_lite.run.folder import RunFolder, default_folder
+
+    loaded = load_recipe(recipe, overrides)
+    if out is None:
+        out = Path(recipe) if resume and RunFolder(Path(recipe)).is_run else default_folder(Path(recipe).stem, resume)
+
+    from grpo_lite import trainer
+    from grpo_lite.cli.display import Display
+    from grpo_lite.run.signals import Interrupted
+
+    try:
+        with Display(loaded.train.steps) as display:
+            trainer.train(loaded, out, resume=resume, _watcher=display)
+    except Interrupted as stop:
+        say(stop, "yellow")
+        raise typer.Exit(128 + stop.signal) from None
+
+
+@app.command()
+def plan(recipe: RecipeName, as_json: AsJson = False, overrides: Overrides = None) -> None:
+    """Predict where memory goes, from the model's config.json alone."""
+    from grpo_lite.recipe import load_recipe
+
+    loaded = load_recipe(recipe, overrides)
+
+    from grpo_lite.cli.views import show_plan
+    from grpo_lite.memory.plan import advice
+    from grpo_lite.memory.planning import plan_recipe, require_fit, runtime_to_plan_for
+    from grpo_lite.policy.source import load_config
+
+    runtime = runtime_to_plan_for(loaded)
+    made = plan_recipe(loaded, load_config(loaded.model.name, loaded.model.revision), runtime)
+    if as_json:
+        print(json.dumps(made.as_json() | {"advice": [] if made.fits else advice(made, runtime.cuda)}, indent=2))
+    else:
+        show_plan(made, runtime, stdout)
+    require_fit(made, runtime.cuda)
+
+
+@app.command()
+def check(
+    recipe: RecipeName,
+    rows: Annotated[bool, typer.Option("--rows", help="Print each training row as read, as JSON lines.")] = False,
+    sample: Annotated[int, typer.Option(min=0, metavar="N", help="Load the model and sample N groups.")] = 0,
+    overrides: Overrides = None,
+) -> None:
+    """Validate the data and try each reward, without loading weights."""
+    from grpo_lite.cli.checking import run_check
+    from grpo_lite.recipe import load_recipe
+
+    run_check(load_recipe(recipe, overrides), rows, sample)
+
+
+@app.command("eval")
+def evaluate(
+    subject: SubjectName,
+    as_json: AsJson = False,
+    checkpoint: Checkpoint = None,
+    samples: Annotated[int | None, typer.Option(metavar="K", help="Also report pass@K and majority vote.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Measure held-out accuracy; for a run, before and after training."""
+    from grpo_lite import inference
+    from grpo_lite.cli.views import show_scores
+
+    overrides = [*(overrides or ()), *[f"eval.samples={samples}"] * (samples is not None)]
+    scores = inference.evaluate_subject(inference.open_subject(subject, overrides, checkpoint))
+    if as_json:
+        print(json.dumps(scores, indent=2))
+    else:
+        show_scores(scores)
+
+
+@app.command()
+def generate(
+    subject: SubjectName,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Gets the recipe's system prompt and template.")],
+    checkpoint: Checkpoint = None,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    seed: Annotated[int, typer.Option(min=0, help="For sampling.")] = 0,
+    overrides: Overrides = None,
+) -> None:
+    """Answer a prompt with the trained (or base) model."""
+    from grpo_lite import inference
+
+    chosen = inference.open_subject(subject, overrides or (), checkpoint)
+    reply = inference.generate(chosen, prompt, temperature, seed)
+    if stdout.is_terminal:
+        say(reply, console=stdout)
+    else:
+        print(reply)
+
+
+@app.command()
+def report(run: Run) -> None:
+    """Write report.html for a run, finished or not."""
+    from grpo_lite.run.folder import RunFolder
+    from grpo_lite.run.report import write_report
+
+    print(write_report(RunFolder(run)))
+
+
+@app.command()
+def export(
+    run: Run,
+    out: Annotated[Path, typer.Option(help="The folder to write.")],
+    kind: Annotated[Format, typer.Option("--format", help="A PEFT adapter, a merged model, or GGUF.")] = Format.adapter,
+    checkpoint: Checkpoint = None,
+    base: Annotated[Base, typer.Option(help="Merge into the weights that training saw, or the original ones.")] = Base.dequantized,
+    force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
+    overrides: Overrides = None,
+) -> None:
+    """Export a run for inference, and compare the result with the trained model."""
+    from grpo_lite.export.exporting import export_run
+
+    for line in export_run(run, out, kind.value, checkpoint, base == Base.original, force, overrides or ()):
+        say(line, console=stdout)
+
+
+@app.command()
+def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Print this recipe.")] = None) -> None:
+    """List the built-in recipes, or print one to start from."""
+    from grpo_lite.recipe import builtin_recipes
+
+    texts = {key: path.read_text(encoding="utf-8") for key, path in builtin_recipes().items()}
+    if name is None:
+        rows = [[key, text.partition("\n")[0].removeprefix("# ")] for key, text in texts.items()]
+        stdout.print(table(["Recipe", "What it is"], rows, numbers=False))
+    elif name in texts:
+        print(texts[name], end="")
+    else:
+        raise InputError(f"There is no built-in recipe '{name}'. {suggest(name, texts)}")
+
+
+@app.command()
+def doctor(as_json: AsJson = False, overrides: Overrides = None) -> None:
+    """Say what runs on this machine, by running it. Offline; --set takes runtime keys."""
+    from grpo_lite.cli.views import show_diagnosis
+    from grpo_lite.doctor import diagnose
+    from grpo_lite.recipe import load_recipe
+
+    found = diagnose(load_recipe("quickstart", ["runtime={}", *(overrides or ())]).runtime)
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        show_diagnosis(found)
+    if not found["ok"]:
+        raise typer.Exit(1)

@@ -1,0 +1,99 @@
+"""Training as it happens: a live panel on a terminal, plain lines anywhere else."""
+
+import datetime
+import json
+import math
+from pathlib import Path
+from typing import Any, Self
+
+from rich.console import Group
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from grpo_lite.cli.output import err, literal, out, say
+from grpo_lite.cli.views import show_plan
+from grpo_lite.errors import brief
+from grpo_lite.memory.plan import Plan
+from grpo_lite.recipe.schema import GB
+from grpo_lite.rollout.groups import Sampling
+from grpo_lite.run.gain import verdict
+from grpo_lite.run.health import WINDOW, History, mean
+from grpo_lite.run.watcher import Watcher
+from grpo_lite.runtime import Runtime
+
+
+def sparkline(history: History, name: str, width: int = 30) -> str:
+    size = math.ceil(len(history) / width)
+    values = [value for at in range(0, len(history), size) if not math.isnan(value := mean(history[at : at + size], name))]
+    low, high = min(values, default=0), max(values, default=0)
+    bars = "_.-=*#" if err.options.ascii_only else "▁▂▃▄▅▆▇█"
+    return "".join(bars[round((value - low) / ((high - low) or 1) * (len(bars) - 1))] for value in values)
+
+
+class Display(Watcher):
+    def __init__(self, steps: int) -> None:
+        self.steps, self.predicted = steps, 0.0
+        self.live = Live(console=err, auto_refresh=False, redirect_stdout=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.live.stop()
+
+    def planned(self, plan: Plan, runtime: Runtime) -> None:
+        self.predicted = plan.peak / GB
+        say(f"Training on {runtime.name} with the {runtime.backend} kernels.")
+        show_plan(plan, runtime, err)
+
+    def busy(self, activity: str) -> None:
+        say(activity, "dim")
+
+    def started(self, folder: Path, step: int, sampling: Sampling) -> None:
+        say(
+            f"{f'Resuming {folder} after step {step}' if step else f'Writing to {folder}'}. Sampling at temperature "
+            f"{sampling.temperature:g}, top-p {sampling.top_p:g}, top-k {sampling.top_k or 'off'}; "
+            f"stop ids {list(sampling.stop_ids)}."
+        )
+
+    def stepped(self, history: list[dict[str, Any]], sample: dict[str, Any]) -> None:
+        now, recent = history[-1], history[-WINDOW:]
+        left = datetime.timedelta(seconds=round(mean(recent, "step_time") * (self.steps - now["step"])))
+        kl = "off" if now["kl"] is None else f"{now['kl']:.4f}"
+        memory = f"{now['memory/peak_gb']:.2f} GB measured, {self.predicted:.2f} predicted"
+        if not err.is_terminal or err.is_dumb_terminal:
+            say(
+                f"step {now['step']}/{self.steps}  reward {now['reward']:.3f}  "
+                f"useful groups {1 - now['frac_reward_zero_std']:.0%}  kl {kl}  "
+                f"length {now['completions/mean_length']:.0f}  memory {memory}  {now['step_time']:.1f} s  {left} left"
+            )
+            return
+        rows = {
+            "reward": f"{sparkline(history, 'reward')}  {mean(history[:WINDOW], 'reward'):.2f} at first, "
+            f"{mean(recent, 'reward'):.2f} lately",
+            "useful groups": f"{1 - mean(recent, 'frac_reward_zero_std'):.0%}",
+            "length": f"{now['completions/mean_length']:.0f} tokens, {now['completions/clipped_ratio']:.0%} cut off",
+            "KL": f"{kl}   entropy {now['entropy']:.2f}   gradient norm {now['grad_norm']:.2f}",
+            "memory": memory,
+            "prompt": brief(sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"], 150),
+            "completion": f"{brief(sample['completion'], 300)}  (reward {sample['reward']:.2f})",
+        }
+        grid = Table.grid(padding=(0, 2))
+        grid.add_column(style="dim", no_wrap=True)
+        for name, value in rows.items():
+            grid.add_row(name, literal(value))
+        title = literal(f"step {now['step']}/{self.steps}, {now['step_time']:.1f} s each, {left} left")
+        self.live.start()
+        self.live.update(Panel(Group(ProgressBar(self.steps, now["step"]), "", grid), title=title), refresh=True)
+
+    def evaluated(self, means: dict[str, Any]) -> None:
+        scores = ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in means.items() if name != "step")
+        say(f"Held out, step {means['step']}: {scores}")
+
+    def finished(self, folder: Path) -> None:
+        self.live.stop()
+        if (result := folder / "eval.json").exists():
+            say(verdict(json.loads(result.read_bytes())), "bold", out)
+        say(f"Adapter: {folder / 'adapter'}\nReport:  {folder / 'report.html'}", console=out)

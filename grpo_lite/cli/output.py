@@ -1,0 +1,57 @@
+"""Results go to stdout, everything else to stderr, and no text is ever read as markup."""
+
+import io
+import logging
+import os
+import re
+import sys
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+out = Console(markup=False, emoji=False, highlight=False)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def literal(text: object, style: str = "") -> Text:
+    """Control characters are spelled out, so that model or data text cannot steer the terminal."""
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", str(text)), style)
+
+
+def say(text: object, style: str = "", console: Console = err) -> None:
+    console.print(literal(text, style), soft_wrap=True)
+
+
+def fail(message: str) -> None:
+    say(f"Error: {message}", "red")
+
+
+def table(header: list[str], rows: list[list[Any]], numbers: bool = True) -> Table:
+    made = Table(box=None, pad_edge=False)
+    for at, title in enumerate(header):
+        made.add_column(title, justify="right" if at and numbers else "left", overflow="fold")
+    for row in rows:
+        made.add_row(*map(literal, row))
+    return made
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        say("Warning: " * warning + record.getMessage(), "yellow" * warning)
+
+
+def set_up_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a Windows code page lacks most of Unicode
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    logger = logging.getLogger("grpo_lite")
+    logger.handlers = [_Handler()]
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    logger.propagate = False

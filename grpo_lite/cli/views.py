@@ -1,0 +1,53 @@
+"""Plans, scores and diagnoses as tables."""
+
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from grpo_lite.cli.output import out, say, table
+from grpo_lite.recipe.schema import GB
+from grpo_lite.run.gain import verdict
+
+if TYPE_CHECKING:
+    from grpo_lite.memory.plan import Plan
+    from grpo_lite.runtime import Runtime
+
+
+def show_plan(plan: "Plan", runtime: "Runtime", console: Console) -> None:
+    phases, chosen, work = plan.phases, plan.choices, plan.work
+    names = sorted({name: None for parts in phases.values() for name in parts}, key=lambda name: name == "working space")
+    rows = [[name, *(f"{parts[name] / GB:.2f}" if name in parts else "" for parts in phases.values())] for name in names]
+    rows.append(["allowance", *[f"{plan.allowance / GB:.2f}"] * len(phases)])
+    rows.append(["total", *(f"{(plan.tensors(phase) + plan.allowance) / GB:.2f}" for phase in phases)])
+    kind = f"{runtime.device.type}, {str(runtime.dtype).removeprefix('torch.')}"
+    console.print(table([f"Predicted GB ({kind})", *phases], rows))
+    on_host = {"activations": chosen.update.host_activations, "optimizer": chosen.host_optimizer}
+    on_host["input embeddings"] = chosen.host_embeddings
+    lines = [
+        f"Peak {plan.peak / GB:.2f} GB of a {plan.budget / GB:.2f} GB budget: it {'fits' if plan.fits else 'does not fit'}.",
+        f"Rollout: {chosen.rollout.width} of {work.prompts * work.group_size} completions at once, "
+        f"{chosen.rollout.copy_bytes / work.copy_bytes:.0%} of the weights as a dense copy.",
+        f"Update: {chosen.update.micro_batch_tokens:,} tokens per micro-batch, head chunks of {chosen.update.head_chunk}, "
+        f"{chosen.update.checkpointed_layers} of {work.shape.layers} layers checkpointed.",
+    ]
+    if any(on_host.values()):
+        lines.append(f"In host memory: {', '.join(name for name, there in on_host.items() if there)}.")
+    say("\n".join(lines), console=console)
+
+
+def show_scores(scores: dict[str, Any]) -> None:
+    sides = {"before": scores["before"], "after": scores["after"]} if "after" in scores else {"score": scores}
+    names = [name for name, value in scores.get("after", scores).items() if isinstance(value, float)]
+    rows = [[name.replace("_", " "), *(f"{side[name]:.3f}" for side in sides.values())] for name in names]
+    out.print(table([f"{scores['rows']} held-out rows", *sides], rows))
+    if "after" in scores:
+        say(verdict(scores), console=out)
+
+
+def show_diagnosis(found: dict[str, Any]) -> None:
+    for name, value in (found["machine"] | found["versions"]).items():
+        say(f"{name:<14}{value}", console=out)
+    out.print()
+    for check in found["checks"]:
+        style = {"ok": "green", "failed": "red"}.get(check["status"], "yellow")
+        say(f"{check['status']:<9}{check['name']}" + (f": {check['detail']}" if check["detail"] else ""), style, out)

@@ -1,0 +1,1 @@
+"""From a source to validated rows, and from rows to token ids."""

@@ -1,0 +1,104 @@
+"""JSON and JSON Lines, whichever of the two the file really holds."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from grpo_lite.data.records import MAX_DEPTH, Records
+from grpo_lite.errors import InputError
+
+_SPACE = re.compile(r"\s*")
+
+
+def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    merged = dict(pairs)
+    if len(merged) < len(pairs):
+        seen: set[str] = set()
+        for name, _ in pairs:
+            if name in seen:
+                raise ValueError(f"the key '{name}' is given twice")
+            seen.add(name)
+    return merged
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_no_repeats, strict=False)
+
+
+def read_json(text: str, source: str) -> Records:
+    records = Records(source)
+    lines = text.split("\n")  # not splitlines: U+2028 may stand inside a string
+    filled = [(number, line) for number, raw in enumerate(lines, 1) if (line := raw.strip().lstrip("\ufeff"))]
+    by_line = any(raw.startswith("{") and raw.rstrip().endswith("}") for raw in lines[:20])
+    by_line = (by_line or all(line[0] + line[-1] == "{}" for _, line in filled[:2])) and not text.lstrip().startswith("[")
+    values = list(_by_line(filled, records) if by_line else _by_value(text, source))
+    if len(values) == 1 and isinstance(values[0][1], dict):
+        values = _unwrap(*values[0])
+    for where, value in values:
+        if not isinstance(value, dict):
+            records.problems.append(f'{where}: expected an object such as {{"question": ..., "answer": ...}}')
+        elif _too_deep(value):
+            records.problems.append(f"{where}: nested deeper than the limit of {MAX_DEPTH} levels")
+        else:
+            records.rows.append((where, value))
+    return records
+
+
+def _by_line(lines: list[tuple[int, str]], records: Records) -> Iterator[tuple[str, Any]]:
+    for number, line in lines:
+        try:
+            yield f"line {number}", _DECODER.decode(line.removesuffix(","))
+        except (ValueError, RecursionError) as error:
+            records.problems.append(f"line {number}: {_cause(error)}")
+
+
+def _by_value(text: str, source: str) -> Iterator[tuple[str, Any]]:
+    """The items of one array, or objects one after another, each with the line that it starts on."""
+
+    def skip(at: int) -> int:
+        return _SPACE.match(text, at).end()  # type: ignore[union-attr]
+
+    at, line, counted = skip(0), 1, 0
+    in_array = text.startswith("[", at)
+    at = skip(at + in_array)
+    while at < len(text) and not (in_array and text[at] == "]"):
+        line, counted = line + text.count("\n", counted, at), at
+        try:
+            value, at = _DECODER.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{source}, line {getattr(error, 'lineno', line)}: {_cause(error)}.") from error
+        yield f"line {line}", value
+        at = skip(at)
+        at = skip(at + text.startswith(",", at))
+    if in_array and text[at:].strip() != "]":
+        raise InputError(f"{source}: the array is cut off after line {line}, or other text follows it.")
+
+
+def _unwrap(where: str, value: dict[str, Any]) -> list[tuple[str, Any]]:
+    """`{"data": [rows]}` and `{"question": [...], "answer": [...]}` are tables too."""
+    lists = [item for item in value.values() if isinstance(item, list) and item]
+    tables = [item for item in lists if isinstance(item[0], dict) and "role" not in item[0]]
+    if len(tables) == 1:
+        rows = tables[0]
+    elif len(lists) == len(value) and len(set(map(len, lists))) == 1 and not isinstance(lists[0][0], dict):
+        rows = [dict(zip(value, cells)) for cells in zip(*lists)]
+    else:
+        return [(where, value)]
+    return [(f"row {number}", row) for number, row in enumerate(rows, 1)]
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return False
+    return True
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return f"nested deeper than the limit of {MAX_DEPTH} levels"
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg}: column {error.colno})"
+    return str(error).partition(";")[0]

@@ -1,0 +1,25 @@
+"""What every reader returns, and the limits that they share."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_BYTES = 2**30
+MAX_ROWS = 5_000_000
+MAX_CELL = 2**20  # characters
+MAX_DEPTH = 64
+
+
+@dataclass
+class Records:
+    """Rows as stored, each with its place in the source, and complaints about those that could not be read."""
+
+    source: str
+    rows: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    delimiter: str | None = None
+
+
+def plain_name(column: str) -> str:
+    """` Final Answer ` and `final_answer` are the same column."""
+    return re.sub(r"[\s_-]+", "_", column.strip(" \t\n\xa0\ufeff\u200b").casefold())

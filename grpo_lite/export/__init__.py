@@ -1,0 +1,1 @@
+"""Exports for inference, each reloaded and compared with the trained policy."""

@@ -1,0 +1,32 @@
+"""The built-in rewards. Each has TRL's signature: keyword lists in, one score per completion out.
+
+The names in `__all__` are public; the submodules are internal.
+"""
+
+from grpo_lite.rewards.checks import (
+    answer_format,
+    exact_match,
+    multiple_choice,
+    numeric_answer,
+    overlong_penalty,
+    regex,
+    think_format,
+    valid_json,
+)
+from grpo_lite.rewards.classifier import reward_model
+from grpo_lite.rewards.equations import countdown
+from grpo_lite.rewards.symbolic import math_answer
+
+__all__ = [
+    "answer_format",
+    "countdown",
+    "exact_match",
+    "math_answer",
+    "multiple_choice",
+    "numeric_answer",
+    "overlong_penalty",
+    "regex",
+    "reward_model",
+    "think_format",
+    "valid_json",
+]

@@ -1,0 +1,158 @@
+"""Finding the final answer in a completion, in time linear in its length. docs/rewards.md states the rule."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+Marker = Literal["any", "hash", "boxed", "tag"]
+
+MAX_ANSWER = 1000  # characters inside a marker
+MAX_DIGITS = 200
+
+_OPENING = re.compile(r"\\(?:boxed|fbox) ?\{|<answer>|(?<!#)#{3,}+")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_HASH_LINE = re.compile(r"\s{0,20}+(?:(?:the )?(?:final )?answer(?: is)?:? ?)?((?:(?!###|</answer>)[^\n])*+)", re.I)
+# Markdown headings use hashes too: "#### Step 1" and "### 2. Add them" are not answers.
+_STARTS_WITH_NUMBER = re.compile(r"(?![ *]*+\d++[.):] ++\**+[^\W\d])[-+−–$€£¥*\\( .]{0,8}+(?:\d|[dt]?frac)")
+_NUMBER = re.compile(
+    r"""
+    (?P<minus>(?<![\w)])[-−–])? (?:\\?[$€£¥](?P<minus_after>[-−–])?)?
+    (?: (?P<whole>\d++\ ?)? \\[dt]?frac\{(?P<top>-?\d++(?:\.\d++)?)\}\{(?P<bottom>\d++(?:\.\d++)?)\}
+      | (?P<mixed>\d++)\ (?P<mixed_top>\d++)/(?P<mixed_bottom>\d++)
+      | (?P<plain>\d++(?:(?:,|\{,\}|\\,|,\\!|[\xa0\u202f\u2009])\d{3}(?!\d))*+(?:\.\d++)? | (?<![\w.])\.\d++)
+        (?P<exponent>[eE][-+]?\d++)? (?:\ ?/\ ?(?P<divisor>\d++(?:\.\d++)?))?
+    )""",
+    re.VERBOSE,
+)
+_UNIT_POWER = re.compile(r"(?<=[a-zA-Z}])\^\{?[23]\}?|\^\{?\\circ\}?")
+_NOT_RATIONAL = re.compile(r"\^|\\(?:sqrt|pi|pm|[dt]?frac|log|ln)|[√π±]")
+
+
+def as_text(value: Any) -> str:
+    """A cell as text, however it was stored: 18, 18.0 and "18" are all "18". Empty for null and NaN."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, float):
+        return format(Decimal(repr(float(value))).normalize(), "f")
+    if isinstance(value, list | dict | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value).strip()
+
+
+def completion_text(completion: Any) -> str:
+    """TRL passes text, or a list of chat messages."""
+    return completion if isinstance(completion, str) else (completion[-1].get("content") or "")
+
+
+def after_thinking(text: str) -> str:
+    """What follows the last `</think>`. Nothing, if the thinking never ends."""
+    rest = text.rpartition("</think>")[2]
+    return "" if "<think>" in rest else rest
+
+
+def marked_answers(text: str, numeric: bool = False, marker: Marker = "any") -> list[str] | None:
+    """The contents of each `####`, `\\boxed{}` and `<answer>`. None if one is left open or is too long."""
+    found, at = [], 0
+    while opening := _OPENING.search(text, at):
+        start, kind = opening.end(), {"\\": "boxed", "<": "tag", "#": "hash"}[opening[0][0]]
+        if kind == "hash":
+            line = _HASH_LINE.match(text, start, start + MAX_ANSWER)
+            assert line
+            if _OPENING.search(line[1]) or not (_STARTS_WITH_NUMBER.match(line[1]) if numeric else len(opening[0]) > 3):
+                at = start
+                continue
+            content, at = line[1], line.end()
+        else:
+            end = _closing_brace(text, start) if kind == "boxed" else text.find("</answer>", start)
+            if end < 0:
+                return None
+            content, at = text[start:end], end
+            if kind == "tag" and "<answer>" in content:
+                return None
+            while kind == "boxed" and (inner := _OPENING.match(content)) and content.endswith("}"):
+                content = content[inner.end() : -1]
+        if marker in ("any", kind):
+            nested = marked_answers(content, numeric) if kind == "tag" else []
+            if nested is None or (not nested and len(content) > MAX_ANSWER):
+                return None
+            found += nested or [content.strip()]
+    return found
+
+
+def _closing_brace(text: str, start: int) -> int:
+    depth = 1
+    for token in _BRACE.finditer(text, start, start + MAX_ANSWER + 1):
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
+        if depth == 0:
+            return token.start()
+    return -1
+
+
+def final_answer(
+    text: str, read: Callable[[str], T | None], unmarked: Callable[[str], T | None] | None, numeric: bool = False
+) -> T | None:
+    """The one value that all markers agree on; with no marker, whatever `unmarked` finds."""
+    text = after_thinking(text)
+    marked = marked_answers(text, numeric)
+    if marked is None:
+        return None
+    if not marked:
+        return unmarked(text) if unmarked else None
+    values = set(map(read, marked))
+    return values.pop() if len(values) == 1 else None
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+    if len(match[0]) > MAX_DIGITS or len(match["exponent"] or "") > 5:
+        return None
+    try:
+        if match["plain"]:
+            digits = re.sub(r"[^\d.]", "", match["plain"]) + (match["exponent"] or "")
+            value = Fraction(digits) / Fraction(match["divisor"] or 1)
+        else:
+            fraction = Fraction(match["top"] or match["mixed_top"]) / Fraction(match["bottom"] or match["mixed_bottom"])
+            value = int(match["whole"] or match["mixed"] or 0) + fraction
+    except ZeroDivisionError:
+        return None
+    return -value if match["minus"] or match["minus_after"] else value
+
+
+def only_number(text: str) -> Fraction | None:
+    """The number that `text` states, after any `=`. None if it states none, or several."""
+    if text.count("=") > 1 and re.search(r"\bor\b|[,;] ", text):
+        return None
+    text = _UNIT_POWER.sub("", text.rpartition("=")[2])
+    values = set(map(_value, _NUMBER.finditer(text)))
+    return values.pop() if len(values) == 1 and not _NOT_RATIONAL.search(_NUMBER.sub("", text)) else None
+
+
+def last_number(text: str) -> Fraction | None:
+    last = None
+    for last in _NUMBER.finditer(_UNIT_POWER.sub("", text)):  # noqa: B007
+        pass
+    return _value(last) if last else None
+
+
+def final_number(text: str, strict: bool = False) -> Fraction | None:
+    return final_answer(text, only_number, None if strict else last_number, numeric=True)
+
+
+def gold_number(answer: Any) -> Fraction | None:
+    """A marked number, or the only one in the cell: the last of several would be a guess."""
+    return final_answer(as_text(answer), only_number, only_number, numeric=True)
+
+
+def final_text(text: str, strict: bool = False) -> str | None:
+    return final_answer(text, _tidy, None if strict else _tidy)
+
+
+def _tidy(text: str) -> str | None:
+    text = " ".join(text.split())
+    if wrapped := re.fullmatch(r"\\text(?:bf)?\{([^{}]*)\}", text):
+        text = wrapped[1]
+    return text.removesuffix(".").strip("*` ").removesuffix(".") or text or None

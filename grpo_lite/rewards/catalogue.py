@@ -1,0 +1,87 @@
+"""The built-in rewards by name, with what each needs from the data and how it reads an answer."""
+
+import inspect
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pydantic
+import regex
+
+from grpo_lite import rewards
+from grpo_lite.errors import InputError, suggest
+from grpo_lite.rewards import answers, checks, classifier, equations, symbolic
+
+if TYPE_CHECKING:
+    from grpo_lite.data.rows import Row
+
+Args = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Builtin:
+    function: Callable[..., list[float]]
+    columns: tuple[str, ...] = ()
+    # For rewards that judge correctness: the row's final answer as text (None if it cannot be read), ...
+    gold: Callable[["Row", Args], str | None] | None = None
+    # ... and a completion's, as something to count in a majority vote.
+    vote: Callable[[str], Hashable] = answers.final_text
+
+
+def _gold_number(row: "Row", args: Args) -> str | None:
+    return None if (number := answers.gold_number(row.answer)) is None else str(number)
+
+
+def _gold_choice(row: "Row", args: Args) -> str | None:
+    return checks.final_choice(row.answer or "", **{key: args[key] for key in args.keys() & {"choices"}})
+
+
+def _gold_countdown(row: "Row", args: Args) -> str | None:
+    """Empty if the puzzle is sound but comes without a solution."""
+    goal = equations.puzzle(row.columns.get("numbers"), row.columns.get("target"))
+    return goal and (row.answer if row.answer and equations.read_expression(row.answer) == goal else "")
+
+
+BUILTINS = {
+    "numeric_answer": Builtin(rewards.numeric_answer, ("answer",), _gold_number, answers.final_number),
+    "math_answer": Builtin(rewards.math_answer, ("answer",), lambda row, _: symbolic.readable_gold(row.answer)),
+    "exact_match": Builtin(rewards.exact_match, ("answer",), lambda row, _: answers.final_text(row.answer or "")),
+    "multiple_choice": Builtin(rewards.multiple_choice, ("answer",), _gold_choice, checks.final_choice),
+    "countdown": Builtin(rewards.countdown, ("numbers", "target"), _gold_countdown, equations.final_expression),
+    "answer_format": Builtin(rewards.answer_format),
+    "think_format": Builtin(rewards.think_format),
+    "regex": Builtin(rewards.regex),
+    "valid_json": Builtin(rewards.valid_json),
+    "overlong_penalty": Builtin(rewards.overlong_penalty),
+    "reward_model": Builtin(rewards.reward_model),
+}
+
+
+def options(name: str) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(BUILTINS[name].function).parameters
+    return {key: p for key, p in parameters.items() if p.kind is p.KEYWORD_ONLY and key != "log_metric"}
+
+
+def checked_args(name: str, args: Args, max_new_tokens: int) -> Args:
+    if name not in BUILTINS:
+        raise InputError(f"Unknown reward '{name}'. {suggest(name, BUILTINS)} Name your own as file.py:function.")
+    known = options(name)
+    args = ({"max_tokens": max_new_tokens} if "max_tokens" in known else {}) | args
+    for key, value in args.items():
+        if key not in known:
+            raise InputError(f"Reward {name} has no option '{key}'. {suggest(key, known)}")
+        try:
+            args[key] = pydantic.TypeAdapter(known[key].annotation).validate_python(value)
+        except pydantic.ValidationError as error:
+            raise InputError(f"Reward {name}, args.{key}: {error.errors()[0]['msg']} (got {value!r}).") from None
+    if missing := [key for key, parameter in known.items() if parameter.default is parameter.empty and key not in args]:
+        raise InputError(f"Reward {name} needs args.{missing[0]}.")
+    if name == "reward_model":
+        classifier.check_classifier(args["model"], args.get("label"))
+    if name == "multiple_choice" and not regex.fullmatch("[A-Z0-9]+", args.get("choices", "A")):
+        raise InputError("Reward multiple_choice, args.choices: give capital letters or digits, such as ABCD.")
+    try:
+        regex.compile(args.get("pattern", ""))
+    except regex.error as error:
+        raise InputError(f"Reward {name}, args.pattern: not a regular expression ({error}).") from None
+    return args

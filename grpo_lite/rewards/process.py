@@ -1,0 +1,83 @@
+"""Calling a function in a child process that can be killed. It needs no fork, no signal and no main thread."""
+
+import contextlib
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from grpo_lite.errors import RunError
+
+IMPORT_SECONDS = 300
+# Not multiprocessing, whose spawn method would run the user's main script a second time.
+_BOOT = "import sys; sys.path.append(sys.argv[1]); from grpo_lite.rewards.worker import main; main(*sys.argv[2:])"
+
+
+@dataclass(frozen=True)
+class Reply:
+    value: Any = None
+    error: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class WorkerError(RunError):
+    """The function raised, or its process ended."""
+
+
+class Worker:
+    """Started at the first call, and again after a time-out or a crash."""
+
+    def __init__(self, target: str, preload: str = "") -> None:
+        self.arguments = target, preload
+        self.process: subprocess.Popen[bytes] | None = None
+        self.replies: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
+
+    def start(self, timeout: float = IMPORT_SECONDS) -> None:
+        if self.process is None:
+            command = [sys.executable, "-P", "-c", _BOOT, str(Path(__file__).parents[2]), *self.arguments]
+            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self.replies = queue.SimpleQueue()
+            threading.Thread(target=_relay, args=(self.process.stdout, self.replies), daemon=True).start()
+            self._receive(timeout)
+
+    def call(self, kwargs: dict[str, Any], timeout: float) -> Reply:
+        self.start()
+        assert self.process and self.process.stdin
+        with contextlib.suppress(OSError):  # if it has died, `_receive` says so
+            self.process.stdin.write(pickle.dumps(kwargs))
+            self.process.stdin.flush()
+        return self._receive(timeout)
+
+    def _receive(self, timeout: float) -> Reply:
+        assert self.process
+        try:
+            reply = self.replies.get(timeout=timeout)
+        except BaseException as error:  # after Ctrl-C too, or its late reply would answer the next call
+            self.close()
+            raise TimeoutError if isinstance(error, queue.Empty) else error from None
+        if reply is None:
+            process = self.process
+            self.close()
+            raise WorkerError(f"its process ended with status {process.returncode}")
+        if reply.error:
+            raise WorkerError(reply.error)
+        return reply
+
+    def close(self) -> None:
+        if process := self.process:
+            self.process = None
+            process.kill()
+            process.wait()
+            with contextlib.suppress(OSError):
+                process.stdin.close()  # type: ignore[union-attr]
+
+
+def _relay(pipe: IO[bytes], replies: "queue.SimpleQueue[Reply | None]") -> None:
+    with pipe, contextlib.suppress(Exception):
+        while True:
+            replies.put(pickle.load(pipe))
+    replies.put(None)

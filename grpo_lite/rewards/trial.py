@@ -1,0 +1,86 @@
+"""Trying every reward before any weights load: on gold answers in the recipe's format, and on empty replies."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from grpo_lite.data.prompts import Prompter
+from grpo_lite.data.rows import Row
+from grpo_lite.errors import InputError
+from grpo_lite.rewards.process import WorkerError
+from grpo_lite.rewards.rubric import Attempt, Criterion, RewardError, Rubric, Score
+
+log = logging.getLogger(__name__)
+
+_MARKERS = {"hash": "#### {}", "boxed": "\\boxed{{{}}}", "tag": "<answer>{}</answer>"}
+
+
+@dataclass(frozen=True)
+class Trial:
+    label: str
+    weight: float
+    gold: list[Score]  # empty if the reward was not run
+    blank: list[Score]
+
+
+def model_answer(rubric: Rubric, row: Row) -> str:
+    """The row's gold answer, written the way that this rubric wants it. Empty if there is none."""
+    judge = next(iter(rubric.judges), None)
+    if not judge:
+        return row.answer or ""
+    assert judge.builtin and judge.builtin.gold
+    if not (gold := judge.builtin.gold(row, judge.args)):
+        return ""
+    options = {criterion.label: criterion.args for criterion in rubric.criteria if criterion.builtin}
+    thinks = "think_format" in options
+    marker = options.get("answer_format", {}).get("marker", "any")
+    text = _MARKERS[marker].format(gold) if marker != "any" else gold
+    if marker != "tag" and (options["think_format"].get("answer_tags", True) if thinks else marker == "any"):
+        text = _MARKERS["tag"].format(text)
+    return "<think>\nFirst this.\nThen that.\n</think>\n" * thinks + text
+
+
+def try_rewards(rubric: Rubric, rows: Sequence[Row], prompter: Prompter, load_models: bool) -> list[Trial]:
+    rows = rows[:: max(1, len(rows) // 4)][:4]
+    texts = [model_answer(rubric, row) for row in rows] + [""] * len(rows)
+    tokens = prompter.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    attempts = [Attempt(row, prompter.decode(ids), ids) for row, ids in zip([*rows, *rows], tokens)]
+    trials = []
+    for criterion in rubric.criteria:
+        skipped = criterion.label.startswith("reward_model") and criterion.builtin and not load_models
+        scores = [] if skipped else _try(criterion, attempts, rubric)
+        trials.append(Trial(criterion.label, criterion.weight, scores[: len(rows)], scores[len(rows) :]))
+        for attempt, score in zip(attempts, scores) if criterion in rubric.judges[:1] else ():
+            if attempt.text and score != 1:
+                raise InputError(
+                    f"{attempt.row.where}: its own gold answer, written as {attempt.text!r}, earns {score} from "
+                    f"{criterion.label}. Check the answer column and the reward's args."
+                )
+    return trials
+
+
+def _try(criterion: Criterion, attempts: list[Attempt], rubric: Rubric) -> list[Score]:
+    try:
+        if criterion.worker:
+            criterion.worker.start()
+        try:
+            return criterion.score(attempts, rubric.state(0))[0]
+        except RewardError as as_text:
+            # Most TRL rewards read completion[0]["content"], while a spreadsheet's prompts are text.
+            if not criterion.worker or not isinstance(attempts[0].row.prompt, str):
+                raise
+            criterion.as_messages = True
+            try:
+                scores = criterion.score(attempts, rubric.state(0))[0]
+            except RewardError as as_messages:
+                raise as_messages if "string ind" in str(as_text) else as_text from None
+            log.info("Reward %s expects chat messages, so it gets prompts and completions as messages.", criterion.label)
+            return scores
+    except WorkerError as error:
+        raise InputError(f"Reward {criterion.label} cannot be loaded: {error}") from error
+    except RewardError as error:
+        raise InputError(f"{error}\n(In a trial on gold answers and empty replies, before training.)") from error
+    except TimeoutError:
+        raise InputError(
+            f"Reward {criterion.label} took over {criterion.timeout:g} s in a trial. Fix it, or raise its timeout."
+        ) from None

@@ -1,0 +1,97 @@
+"""Signs that a run is not learning, each with the setting to change. A loss near 0 is not one of them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from grpo_lite.run.gain import compare, means
+
+WINDOW = 10
+
+History = Sequence[dict[str, Any]]
+
+
+def mean(history: History, name: str) -> float:
+    """NaN where there is no value, so that every comparison with it is false."""
+    values = [value for line in history if (value := line.get(name)) is not None and not math.isnan(value)]
+    return sum(values) / len(values) if values else math.nan
+
+
+def reward_labels(history: History) -> list[str]:
+    return [name.split("/")[1] for name in history[0] if name.startswith("rewards/") and name.endswith("/unscored")]
+
+
+def findings(history: History, evaluations: History, max_new_tokens: int) -> dict[str, str]:
+    """What is wrong as of the last step of `history`, by kind."""
+    if len(history) < 3:
+        return {}
+    found = dict(_quick(history[-3:], history[-WINDOW // 2 :]))
+    if len(history) >= WINDOW:
+        found |= _signal(history) | dict(_trends(history[:WINDOW], history[-WINDOW:], evaluations, max_new_tokens))
+    return found
+
+
+def all_findings(history: History, evaluations: History, max_new_tokens: int) -> dict[str, str]:
+    """Each kind that arose at some point of a run, at its first step."""
+    found: dict[str, str] = {}
+    for step in range(1, len(history) + 1):
+        known = [evaluation for evaluation in evaluations if evaluation["step"] == step]
+        for kind, text in findings(history[:step], [*evaluations[:1], *known], max_new_tokens).items():
+            found.setdefault(kind, f"Step {step}: {text}")
+    return found
+
+
+def _quick(latest: History, recent: History) -> Iterator[tuple[str, str]]:
+    if (share := mean(recent, "completions/clipped_ratio")) > 0.5:
+        yield "truncated", f"{share:.0%} of completions are cut off before they end. Raise rollout.max_new_tokens."
+    if (kl := mean(latest, "kl")) > 1:
+        yield "kl", f"KL to the reference is {kl:.3g} per token and running away. Lower train.learning_rate or raise loss.beta."
+    if (gap := mean(latest, "logprob_gap")) > 0.1:
+        yield "gap", (
+            f"The sampler and the trainer disagree by {gap:.2f} per token (logprob_gap). "
+            "Set runtime.dtype=float32 or runtime.cuda_graphs=false, and run `grpo-lite doctor`."
+        )
+
+
+def _signal(history: History) -> dict[str, str]:
+    found, recent, labels = {}, history[-WINDOW:], reward_labels(history)
+    if (share := mean(recent, "frac_reward_zero_std")) > 0.8:
+        flat = f"{share:.0%} of groups have equal rewards and teach nothing"
+        if mean(recent, f"rewards/{labels[0]}/mean") >= 0.5:
+            found["too easy"] = f"{flat}: the task is too easy. Use harder rows, or set rollout.dynamic_sampling=true."
+        else:
+            found["too hard"] = (
+                f"{flat}: the task is too hard. Use easier rows or a larger model, raise rollout.group_size, "
+                "or add a reward for partial credit."
+            )
+    for label in labels if len(history) == WINDOW else ():
+        values = {(line[f"rewards/{label}/mean"], line[f"rewards/{label}/std"]) for line in history}
+        value, spread = values.pop()
+        if not values and not spread and label != "overlong_penalty":
+            found[f"constant {label}"] = (
+                f"The reward {label} has never varied (always {value}), so it teaches nothing. "
+                "Check its entry under rewards with `grpo-lite check --sample 8`."
+            )
+    return found
+
+
+def _trends(first: History, recent: History, evaluations: History, max_new_tokens: int) -> Iterator[tuple[str, str]]:
+    (was, now) = mean(first, "entropy"), mean(recent, "entropy")
+    if now < 0.1 * was:
+        yield "entropy", (
+            f"Entropy has collapsed from {was:.2f} to {now:.2f}: the model no longer explores. "
+            "Lower train.learning_rate, or raise loss.beta or rollout.temperature."
+        )
+    was, now = mean(first, "completions/mean_length"), mean(recent, "completions/mean_length")
+    if now > max(1.5 * was, 0.6 * max_new_tokens):
+        yield "length", (
+            f"Completions have grown from {was:.0f} to {now:.0f} tokens, near the cap. "
+            "Add overlong_penalty to rewards, set loss.type=dr_grpo, or raise rollout.max_new_tokens."
+        )
+    rising = mean(recent, "reward") > mean(first, "reward") + 0.25 * mean(first, "reward_std")
+    if rising and len(evaluations) > 1 and compare([evaluations[0], evaluations[-1]])["gain"]["high"] < 0:
+        was, now = (means(evaluations[at])["accuracy"] for at in (0, -1))
+        yield "hacking", (
+            f"Reward is rising while held-out accuracy fell from {was:.0%} to {now:.0%}. The model may be gaming a "
+            "reward: read completions.jsonl, then change the weights under rewards or raise loss.beta."
+        )

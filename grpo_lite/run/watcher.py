@@ -1,0 +1,23 @@
+"""What a display is told during a run. This one shows nothing."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from grpo_lite.memory.plan import Plan
+    from grpo_lite.rollout.groups import Sampling
+    from grpo_lite.runtime import Runtime
+
+
+class Watcher:
+    def planned(self, plan: "Plan", runtime: "Runtime") -> None: ...
+
+    def busy(self, activity: str) -> None: ...
+
+    def started(self, folder: Path, step: int, sampling: "Sampling") -> None: ...
+
+    def stepped(self, history: list[dict[str, Any]], sample: dict[str, Any]) -> None: ...
+
+    def evaluated(self, means: dict[str, Any]) -> None: ...
+
+    def finished(self, folder: Path) -> None: ...

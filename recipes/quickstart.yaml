@@ -1,0 +1,12 @@
+# A first run: a 135M model learns one-step word problems. No GPU and no data download.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: {task: arithmetic}
+  max_prompt_tokens: 96
+rewards:
+  - name: numeric_answer
+rollout: {group_size: 8, max_new_tokens: 48}
+loss: {beta: 0.01}
+train: {steps: 36, prompts_per_step: 4, learning_rate: 2e-4, warmup_steps: 2, save_every: 10}
+eval: {limit: 150}
