@@ -21,7 +21,10 @@ def main(job_file: str, result_file: str) -> None:
     options = job["trl"]
     runtime = pick_runtime(Runtime(device=job["device"], dtype=options.get("dtype", "auto"), kernels="torch"))
     nf4 = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=runtime.dtype
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=runtime.dtype,
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(
         job["model"], quantization_config=nf4, dtype=runtime.dtype, device_map={"": runtime.device}

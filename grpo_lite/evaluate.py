@@ -63,7 +63,9 @@ def _majority(rubric: Rubric, group: ScoredGroup) -> float:
     votes = [judge.vote(attempt.text) for attempt in group.attempts]
     # All correct replies are one answer, however they are written.
     counts = Counter(
-        ("correct",) if correct else vote for vote, correct in zip(votes, _correct(rubric, group)) if correct or vote is not None
+        ("correct",) if correct else vote
+        for vote, correct in zip(votes, _correct(rubric, group))
+        if correct or vote is not None
     )
     winners = [vote for vote, count in counts.items() if count == max(counts.values())]
     return (("correct",) in winners) / max(1, len(winners))

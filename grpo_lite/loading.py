@@ -7,7 +7,7 @@ from grpo_lite.data.prompts import Prompter
 from grpo_lite.engine import Engine
 from grpo_lite.errors import RunError
 from grpo_lite.memory.plan import Plan
-from grpo_lite.memory.planning import for_plain_path, lora_spec, plan_recipe
+from grpo_lite.memory.planning import for_stock_layers, lora_spec, plan_recipe
 from grpo_lite.optimizer import Optimizer
 from grpo_lite.policy.adapter_files import read_tensors
 from grpo_lite.policy.build import assemble, verify
@@ -30,14 +30,16 @@ def load_engine(recipe: Recipe, prompter: Prompter, runtime: Runtime, plan: Plan
             adapter.fill(adapter.weights, read_tensors(Path(recipe.model.adapter)))
             adapter.reference = adapter.weights.clone()
         verify(policy, prompter.tokenizer(_PROBE)["input_ids"][:24], work.prompt_tokens + work.new_tokens)
-        if not policy.shared:
-            choices = for_plain_path(plan, runtime.cuda).choices
+        if not policy.lean:
+            choices = for_stock_layers(plan, policy.shared, runtime.cuda).choices
         runtime.release(collect=True)
         optimizer = Optimizer(adapter, recipe.train.weight_decay, recipe.train.max_grad_norm, choices.host_optimizer)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        raise RunError("Out of memory while loading the model. Close other programs, or raise runtime.memory.") from error
+        raise RunError(
+            "Out of memory while loading the model. Close other programs, or raise runtime.memory."
+        ) from error
     return Engine(policy, choices, optimizer)
 
 

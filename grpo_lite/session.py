@@ -95,7 +95,9 @@ class Session:
 
 
 @contextlib.contextmanager
-def open_session(recipe: Recipe, out: str | os.PathLike[str] | None, resume: bool, watcher: Watcher) -> Iterator[Session]:
+def open_session(
+    recipe: Recipe, out: str | os.PathLike[str] | None, resume: bool, watcher: Watcher
+) -> Iterator[Session]:
     runtime = pick_runtime(recipe.runtime)
     require_trackers(recipe.train.log_to)
     with contextlib.ExitStack() as stack:
@@ -120,7 +122,9 @@ def open_session(recipe: Recipe, out: str | os.PathLike[str] | None, resume: boo
         if saved:
             checkpoints.restore(engine, saved, plan)
         if runtime.cuda:
-            engine.rehearse(max(len(example.tokens) for example in checked.dataset.train), recipe.rollout.max_new_tokens)
+            engine.rehearse(
+                max(len(example.tokens) for example in checked.dataset.train), recipe.rollout.max_new_tokens
+            )
 
         step, position = (saved.state["step"], saved.state["position"]) if saved else (0, 0)
         recorder = None

@@ -36,7 +36,9 @@ def take_step(session: Session) -> None:
     recipe, engine = session.recipe, session.engine
     loss, schedule, meter = recipe.loss, recipe.train, Meter(engine.policy.runtime)
     objective = Objective(loss.type, loss.beta, loss.epsilon, loss.epsilon_high, loss.ratio, loss.kl_correction)
-    rate = learning_rate(session.step + 1, schedule.learning_rate, schedule.warmup_steps, schedule.steps, schedule.schedule)
+    rate = learning_rate(
+        session.step + 1, schedule.learning_rate, schedule.warmup_steps, schedule.steps, schedule.schedule
+    )
 
     with meter.phase("rollout"):
         sampled, groups = sample_groups(session)

@@ -6,7 +6,7 @@ data:
   max_prompt_tokens: 96
 rewards:
   - name: numeric_answer
-rollout: {group_size: 8, max_new_tokens: 48}
+rollout: {group_size: 8, max_new_tokens: 64, temperature: 0.9}
 loss: {beta: 0.01}
-train: {steps: 36, prompts_per_step: 4, learning_rate: 2e-4, warmup_steps: 2, save_every: 10}
-eval: {limit: 150}
+train: {steps: 32, prompts_per_step: 4, learning_rate: 3e-4, warmup_steps: 2, save_every: 10}
+eval: {limit: 100}

@@ -3,10 +3,10 @@ import dataclasses
 import gc
 
 import pytest
+import tiny
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import tiny
 from grpo_lite import RunError
 from grpo_lite.memory.choices import Decoding, Updating
 from grpo_lite.rollout import graphs
@@ -144,7 +144,9 @@ def test_base_bytes_never_change_and_copies_are_dropped(monkeypatch):
             sample_groups(policy, requests(PROMPTS[:1]), Sampling(2, 1, ()), WIDE)
         with contextlib.suppress(KeyError), policy.adapter.for_decoding(2**30, True):
             raise KeyError
-        assert all(torch.equal(a, b.stored) and b.copy is None and b.pair[0].requires_grad for a, b in zip(before, layers))
+        assert all(
+            torch.equal(a, b.stored) and b.copy is None and b.pair[0].requires_grad for a, b in zip(before, layers)
+        )
         assert torch.is_grad_enabled()
 
 
@@ -237,4 +239,13 @@ def test_a_step_never_reads_from_the_device_or_sorts(family):
         decoder.step(4, 8)
     names = {func.overloadpacket.__name__ for func, *_ in tape.calls}
     assert "searchsorted" in names
-    assert not names & {"_local_scalar_dense", "item", "nonzero", "sort", "topk", "lift_fresh", "masked_select", "equal"}
+    assert not names & {
+        "_local_scalar_dense",
+        "item",
+        "nonzero",
+        "sort",
+        "topk",
+        "lift_fresh",
+        "masked_select",
+        "equal",
+    }

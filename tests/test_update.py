@@ -3,10 +3,10 @@
 import random
 
 import pytest
+import tiny
 import torch
 import transformers
 
-import tiny
 from grpo_lite.memory.choices import Updating
 from grpo_lite.objective import Objective
 from grpo_lite.policy import block_attention
@@ -109,7 +109,9 @@ def test_nf4_gradient_equals_stock_bitsandbytes(family, tmp_path):
     for module in quantised.modules():
         module.support_avx512bf16_for_cpu = False
     policy = tiny.policy(base, nf4=True)
-    assert all(layer.stored.dtype == torch.uint8 and layer.quant_state.nested for layer in policy.adapter.linears.values())
+    assert all(
+        layer.stored.dtype == torch.uint8 and layer.quant_state.nested for layer in policy.adapter.linears.values()
+    )
     assert_same_gradient(policy, tiny.stock(quantised, policy))
 
 
@@ -149,5 +151,7 @@ def test_micro_batches_keep_to_their_tokens(limit):
     batches = list(micro_batches(samples, limit))
     assert [sample for batch in batches for sample in batch] == samples
     for batch in batches:
-        tokens = sum(len(p) - 1 for p in {tuple(s.prompt) for s in batch}) + sum(len(s.completion.tokens) for s in batch)
+        tokens = sum(len(p) - 1 for p in {tuple(s.prompt) for s in batch}) + sum(
+            len(s.completion.tokens) for s in batch
+        )
         assert tokens <= limit or len(batch) == 1

@@ -18,5 +18,7 @@ def main() -> None:
         if isinstance(error, InputError | RunError):
             fail(str(error))
         else:
-            fail(f"{brief(error, 600)}\nSet GRPO_LITE_DEBUG=1 for the traceback; add `grpo-lite doctor` to a bug report.")
+            fail(
+                f"{brief(error, 600)}\nSet GRPO_LITE_DEBUG=1 for the traceback; add `grpo-lite doctor` to a bug report."
+            )
         sys.exit(2 if isinstance(error, InputError) else 1)

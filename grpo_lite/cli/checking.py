@@ -43,7 +43,10 @@ def _describe(checked: Checked, rubric: Rubric, console: Console) -> None:
     if answer := model_answer(rubric, first):
         say("Its gold answer, as the rewards are tried on it:", console=console)
         say(answer + "\n", "cyan", console)
-    rows = [[t.label, f"{t.weight:g}", *(_mean(s) if s else "needs --sample" for s in (t.gold, t.blank))] for t in checked.trials]
+    rows = [
+        [t.label, f"{t.weight:g}", *(_mean(s) if s else "needs --sample" for s in (t.gold, t.blank))]
+        for t in checked.trials
+    ]
     console.print(table(["Reward", "weight", "on gold answers", "on empty replies"], rows))
 
 

@@ -15,14 +15,19 @@ from grpo_lite.errors import InputError, suggest
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe file, or a built-in recipe's name.")]
-SubjectName = Annotated[str, typer.Argument(metavar="RUN_OR_RECIPE", help="A run folder, or a recipe for its base model.")]
+SubjectName = Annotated[
+    str, typer.Argument(metavar="RUN_OR_RECIPE", help="A run folder, or a recipe for its base model.")
+]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
-Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key; repeatable.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key; repeatable.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Checkpoint = Annotated[str | None, typer.Option(help="last, best or a step. Default: the finished adapter.")]
 
 Format = enum.StrEnum("Format", ["adapter", "merged", "gguf"])
 Base = enum.StrEnum("Base", ["dequantized", "original"])
+Dtype = enum.StrEnum("Dtype", ["auto", "float16", "bfloat16"])
 
 
 def _print_version(asked: bool) -> None:
@@ -155,14 +160,21 @@ def export(
     out: Annotated[Path, typer.Option(help="The folder to write.")],
     kind: Annotated[Format, typer.Option("--format", help="A PEFT adapter, a merged model, or GGUF.")] = Format.adapter,
     checkpoint: Checkpoint = None,
-    base: Annotated[Base, typer.Option(help="Merge into the weights that training saw, or the original ones.")] = Base.dequantized,
-    force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
+    base: Annotated[
+        Base, typer.Option(help="Merge into the weights that training saw, or the original ones.")
+    ] = Base.dequantized,
+    dtype: Annotated[
+        Dtype, typer.Option(help="Of a merged model. auto is float16, or bfloat16 for Gemma.")
+    ] = Dtype.auto,
+    force: Annotated[bool, typer.Option("--force", help="Write into a folder that is not empty.")] = False,
     overrides: Overrides = None,
 ) -> None:
     """Export a run for inference, and compare the result with the trained model."""
     from grpo_lite.export.exporting import export_run
 
-    for line in export_run(run, out, kind.value, checkpoint, base == Base.original, force, overrides or ()):
+    for line in export_run(
+        run, out, kind.value, checkpoint, base == Base.original, dtype.value, force, overrides or ()
+    ):
         say(line, console=stdout)
 
 
@@ -187,8 +199,9 @@ def doctor(as_json: AsJson = False, overrides: Overrides = None) -> None:
     from grpo_lite.cli.views import show_diagnosis
     from grpo_lite.doctor import diagnose
     from grpo_lite.recipe import load_recipe
+    from grpo_lite.runtime import pick_runtime
 
-    found = diagnose(load_recipe("quickstart", ["runtime={}", *(overrides or ())]).runtime)
+    found = diagnose(pick_runtime(load_recipe("quickstart", overrides).runtime))
     if as_json:
         print(json.dumps(found, indent=2))
     else:

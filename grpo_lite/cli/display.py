@@ -15,8 +15,8 @@ from rich.table import Table
 from grpo_lite.cli.output import err, literal, out, say
 from grpo_lite.cli.views import show_plan
 from grpo_lite.errors import brief
+from grpo_lite.memory.choices import GB
 from grpo_lite.memory.plan import Plan
-from grpo_lite.recipe.schema import GB
 from grpo_lite.rollout.groups import Sampling
 from grpo_lite.run.gain import verdict
 from grpo_lite.run.health import WINDOW, History, mean
@@ -26,7 +26,9 @@ from grpo_lite.runtime import Runtime
 
 def sparkline(history: History, name: str, width: int = 30) -> str:
     size = math.ceil(len(history) / width)
-    values = [value for at in range(0, len(history), size) if not math.isnan(value := mean(history[at : at + size], name))]
+    values = [
+        value for at in range(0, len(history), size) if not math.isnan(value := mean(history[at : at + size], name))
+    ]
     low, high = min(values, default=0), max(values, default=0)
     bars = "_.-=*#" if err.options.ascii_only else "▁▂▃▄▅▆▇█"
     return "".join(bars[round((value - low) / ((high - low) or 1) * (len(bars) - 1))] for value in values)
@@ -77,7 +79,9 @@ class Display(Watcher):
             "length": f"{now['completions/mean_length']:.0f} tokens, {now['completions/clipped_ratio']:.0%} cut off",
             "KL": f"{kl}   entropy {now['entropy']:.2f}   gradient norm {now['grad_norm']:.2f}",
             "memory": memory,
-            "prompt": brief(sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"], 150),
+            "prompt": brief(
+                sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"], 150
+            ),
             "completion": f"{brief(sample['completion'], 300)}  (reward {sample['reward']:.2f})",
         }
         grid = Table.grid(padding=(0, 2))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from grpo_lite.cli.output import out, say, table
-from grpo_lite.recipe.schema import GB
+from grpo_lite.memory.choices import GB
 from grpo_lite.run.gain import verdict
 
 if TYPE_CHECKING:
@@ -15,8 +15,12 @@ if TYPE_CHECKING:
 
 def show_plan(plan: "Plan", runtime: "Runtime", console: Console) -> None:
     phases, chosen, work = plan.phases, plan.choices, plan.work
-    names = sorted({name: None for parts in phases.values() for name in parts}, key=lambda name: name == "working space")
-    rows = [[name, *(f"{parts[name] / GB:.2f}" if name in parts else "" for parts in phases.values())] for name in names]
+    names = sorted(
+        {name: None for parts in phases.values() for name in parts}, key=lambda name: name == "working space"
+    )
+    rows = [
+        [name, *(f"{parts[name] / GB:.2f}" if name in parts else "" for parts in phases.values())] for name in names
+    ]
     rows.append(["allowance", *[f"{plan.allowance / GB:.2f}"] * len(phases)])
     rows.append(["total", *(f"{(plan.tensors(phase) + plan.allowance) / GB:.2f}" for phase in phases)])
     kind = f"{runtime.device.type}, {str(runtime.dtype).removeprefix('torch.')}"

@@ -55,7 +55,7 @@ def _rows(text: str, delimiter: str, after_line: int, source: str) -> Iterator[t
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
-            f'{source}, line {line}: a quote is not closed, or a cell is over {MAX_CELL:,} characters ({error}). '
+            f"{source}, line {line}: a quote is not closed, or a cell is over {MAX_CELL:,} characters ({error}). "
             'Inside a quoted cell, write a quote as "".'
         ) from error
 

@@ -58,7 +58,9 @@ def _order(size: int, *seed: int) -> list[int]:
 
 
 def read_splits(data: Data, needs: Needs, eval_limit: int) -> Splits:
-    return Splits(read_rows(data.train, data, needs), read_rows(data.eval, data, needs) if data.eval and eval_limit else None)
+    return Splits(
+        read_rows(data.train, data, needs), read_rows(data.eval, data, needs) if data.eval and eval_limit else None
+    )
 
 
 def build_dataset(splits: Splits, prompter: Prompter, eval_limit: int) -> Dataset:

@@ -30,7 +30,9 @@ def read_json(text: str, source: str) -> Records:
     lines = text.split("\n")  # not splitlines: U+2028 may stand inside a string
     filled = [(number, line) for number, raw in enumerate(lines, 1) if (line := raw.strip().lstrip("\ufeff"))]
     by_line = any(raw.startswith("{") and raw.rstrip().endswith("}") for raw in lines[:20])
-    by_line = (by_line or all(line[0] + line[-1] == "{}" for _, line in filled[:2])) and not text.lstrip().startswith("[")
+    by_line = (by_line or all(line[0] + line[-1] == "{}" for _, line in filled[:2])) and not text.lstrip().startswith(
+        "["
+    )
     values = list(_by_line(filled, records) if by_line else _by_value(text, source))
     if len(values) == 1 and isinstance(values[0][1], dict):
         values = _unwrap(*values[0])

@@ -24,7 +24,9 @@ def read_source(source: Source, data: Data) -> Records:
     path = Path(str(source.path))
     suffix = path.suffix.lower()
     if not path.exists():
-        raise InputError(f"The data file {path} does not exist. In a recipe, paths are relative to the recipe's folder.")
+        raise InputError(
+            f"The data file {path} does not exist. In a recipe, paths are relative to the recipe's folder."
+        )
     if path.is_dir():
         return _from_folder(path, source.split)
     if suffix == ".parquet":

@@ -8,16 +8,12 @@ from typing import Any
 
 _NAMES = ("Ava", "Ben", "Chen", "Dina", "Eli", "Fay", "Gus", "Hana", "Ivan", "Jo")
 _THINGS = ("apples", "books", "coins", "pens", "shells", "stamps", "marbles", "cards")
-_STORIES = {
-    operator.add: (
-        "{name} has {a} {things} and buys {b} more. How many {things} does {name} have now?",
-        "There are {a} {things} in one box and {b} in another. How many {things} are there in all?",
-    ),
-    operator.sub: (
-        "{name} has {a} {things} and gives away {b}. How many {things} does {name} have left?",
-        "There are {a} {things} in a box. {name} takes out {b}. How many {things} are still in the box?",
-    ),
-}
+_SUMS = (
+    "{name} has {a} {things} and buys {b} more. How many {things} does {name} have now?",
+    "{name} has {a} {things} and gets {b} more. How many {things} does {name} have in total?",
+    "{name} finds {a} {things} on Monday and {b} {things} on Tuesday. What is the total number of {things}?",
+)
+_PRODUCTS = ("{name} has {a} bags with {b} {things} in each bag. How many {things} does {name} have in total?",)
 
 
 def _pick(rng: random.Random, options: Any) -> Any:
@@ -26,14 +22,13 @@ def _pick(rng: random.Random, options: Any) -> Any:
 
 
 def arithmetic() -> list[dict[str, Any]]:
-    """One-step word problems with numbers under 30. No calculation occurs twice, in either order."""
+    """One-step word problems: sums of numbers under 40, and products up to 12 x 12. No calculation occurs twice."""
     rng, rows = random.Random(0), []
-    for (small, large), (operation, stories) in itertools.product(
-        itertools.combinations(range(2, 30), 2), _STORIES.items()
-    ):
-        a, b = (small, large) if operation is operator.add and rng.random() < 0.5 else (large, small)
-        question = _pick(rng, stories).format(name=_pick(rng, _NAMES), things=_pick(rng, _THINGS), a=a, b=b)
-        rows.append({"question": question, "answer": str(operation(a, b))})
+    for operation, stories, below in ((operator.add, _SUMS, 40), (operator.mul, _PRODUCTS, 13)):
+        for b, a in itertools.combinations(range(2, below), 2):
+            if b < 20:
+                question = _pick(rng, stories).format(name=_pick(rng, _NAMES), things=_pick(rng, _THINGS), a=a, b=b)
+                rows.append({"question": question, "answer": str(operation(a, b))})
     return rows
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+GB = 2**30  # as cards are sold
+
 
 def padded(length: int) -> int:
     """Cache lengths are multiples of 8, which tensor cores need."""

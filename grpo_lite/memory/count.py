@@ -33,7 +33,11 @@ class LiveBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        for tensor in () if func.is_view else tree_leaves(result):
+        if func.is_view and any(
+            tensor.untyped_storage() is args[0].untyped_storage() for tensor in tree_leaves(result)
+        ):
+            return result
+        for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and tensor.device.type == self.device:
                 storage = tensor.untyped_storage()
                 if id(storage) not in self._known:

@@ -79,10 +79,12 @@ class Workload:
         s, b = self.shape, self.itemsize
         tokens = max(plan.micro_batch_tokens, self.prompt_tokens + self.new_tokens)
         # Norms keep their input in fp32, linear layers keep theirs, and attention keeps q, k, v and its output.
-        layer = 4 * (s.normed + s.heads + 2) + b * (2 * (s.hidden + s.query + s.key) + s.mlp_saved * s.mlp + s.lora_ranks)
+        layer = 4 * (s.normed + s.heads + 2) + b * (
+            2 * (s.hidden + s.query + s.key) + s.mlp_saved * s.mlp + s.lora_ranks
+        )
         checkpoint = 0 if plan.host_activations else s.hidden * b
         kept = plan.checkpointed_layers * checkpoint + (s.layers - plan.checkpointed_layers) * layer
-        gradients = max(2 * s.mlp * b, (8 + 6 * b) * s.query) + 4 * s.hidden * b
+        gradients = max(3 * s.mlp * b, (8 + 6 * b) * s.query) + 4 * s.hidden * b
         backward = tokens * (gradients + (layer if plan.checkpointed_layers else 0)) + self._tiles()
         head = tokens * s.hidden * (4 + 3 * b) + min(plan.head_chunk, tokens) * s.vocabulary * (5 + b * (b < 4))
         return {

@@ -7,9 +7,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_lite.memory.choices import Choices, Decoding, Updating
+from grpo_lite.memory.choices import GB, Choices, Decoding, Updating
 from grpo_lite.memory.estimate import Parts, Workload
-from grpo_lite.recipe.schema import GB
 
 FIXED_ALLOWANCE = int(0.6 * GB) + 1  # the CUDA context and libraries' workspaces; on a CPU, Python and torch
 FRAGMENTATION = 0.05
@@ -126,7 +125,7 @@ def _updating(work: Workload, room: int, host_activations: bool) -> Updating:
     if not options:
         return Updating(prompt + new, 16, layers, host_activations)
     best = next(plan for cost, plan in options if cost <= 1.03 * min(cost for cost, _ in options))
-    chunks = (dataclasses.replace(best, head_chunk=chunk) for chunk in (512, 256, 128))
+    chunks = (dataclasses.replace(best, head_chunk=chunk) for chunk in (256, 128))
     return next(filter(fits, chunks), best)
 
 

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from grpo_lite.errors import InputError
+from grpo_lite.memory.choices import GB
 from grpo_lite.memory.estimate import Workload
 from grpo_lite.memory.plan import Plan, advice, make_plan
 from grpo_lite.memory.shape import read_shape
 from grpo_lite.policy.adapter import LoraSpec
 from grpo_lite.policy.adapter_files import read_spec
-from grpo_lite.recipe.schema import GB, Recipe
+from grpo_lite.recipe.schema import Recipe
 from grpo_lite.runtime import Runtime, pick_dtype, pick_runtime
 
 log = logging.getLogger(__name__)
@@ -62,13 +63,16 @@ def _budget(asked: int | None, runtime: Runtime, processes: int) -> int:
         return asked or int(0.75 * runtime.free_bytes() / processes)
     free = runtime.free_bytes()
     if asked and asked > free:
-        log.warning("runtime.memory is %.1f GB, but the card has %.1f GB free: planning for that.", asked / GB, free / GB)
+        log.warning(
+            "runtime.memory is %.1f GB, but the card has %.1f GB free: planning for that.", asked / GB, free / GB
+        )
     return min(asked or free, free)
 
 
-def for_plain_path(plan: Plan, has_host: bool) -> Plan:
-    """The plan again, for a model that turned out not to support shared prompts. Its weights are placed already."""
-    work = dataclasses.replace(plan.work, shape=dataclasses.replace(plan.work.shape, shared=False))
+def for_stock_layers(plan: Plan, shared: bool, has_host: bool) -> Plan:
+    """The plan again, now that the start-up check has chosen the path. The weights are placed already."""
+    shape = dataclasses.replace(plan.work.shape, shared=shared, mlp_saved=max(4, plan.work.shape.mlp_saved))
+    work = dataclasses.replace(plan.work, shape=shape)
     again = make_plan(work, plan.budget, has_host)
     choices = dataclasses.replace(again.choices, host_embeddings=plan.choices.host_embeddings)
     return dataclasses.replace(again, choices=choices)

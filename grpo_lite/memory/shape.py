@@ -5,6 +5,7 @@ from typing import Any
 
 from grpo_lite.errors import InputError
 from grpo_lite.policy.adapter import LoraSpec
+from grpo_lite.policy.lean import has_lean_layers
 from grpo_lite.policy.source import find_layers, find_linears, linear_shape, match_targets, skeleton, why_not_shared
 
 
@@ -45,6 +46,7 @@ def read_shape(config: Any, lora: LoraSpec, longest: int) -> Shape:
     )
     norms = [p.numel() for m in layers[0].modules() if "Norm" in type(m).__name__ for p in list(m.parameters())[:1]]
     window = getattr(text, "sliding_window", None)
+    lean = has_lean_layers(config) and any(name.endswith("down_proj") for name in targets)
     return Shape(
         layers=len(layers),
         hidden=hidden,
@@ -52,7 +54,7 @@ def read_shape(config: Any, lora: LoraSpec, longest: int) -> Shape:
         query=heads * head_size,
         key=(getattr(text, "num_key_value_heads", None) or heads) * head_size,
         mlp=max(size[1] for size in sizes.values()) + experts,
-        mlp_saved=5 if getattr(text, "activation_function", None) == "gelu_new" else 4,
+        mlp_saved=2 if lean else 5 if getattr(text, "activation_function", None) == "gelu_new" else 4,
         normed=sum(hidden if size == hidden else heads * head_size for size in norms) or 2 * hidden,
         vocabulary=len(model.get_output_embeddings().weight),
         linears=tuple(size[0] * size[1] for size in sizes.values()),

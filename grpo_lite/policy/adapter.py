@@ -86,8 +86,10 @@ class Adapter:
                         layer.pair = layer.pair[0].to(layer.dtype), layer.pair[1].to(layer.dtype)
                     copy_bytes -= layer.in_features * layer.out_features * layer.dtype.itemsize
                     if copy_bytes >= 0:
-                        layer.copy = (layer.weight if merge else layer.base_weight()).t().contiguous()
-                        layer.pair = None if merge else layer.pair
+                        layer.copy = layer.base_weight().t().clone(memory_format=torch.contiguous_format)
+                        if merge and layer.pair:
+                            layer.copy.addmm_(layer.pair[0].t(), layer.pair[1].t(), alpha=layer.scale)
+                            layer.pair = None
                 yield
         finally:
             for layer, pair in attached.items():

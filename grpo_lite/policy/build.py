@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpo_kernels import grpo_token_loss, k3_kl
 from grpo_lite.errors import RunError, brief
 from grpo_lite.memory.choices import Decoding, Updating
 from grpo_lite.policy.adapter import Adapter, LoraSpec
 from grpo_lite.policy.attention import PackedAttention
 from grpo_lite.policy.block_attention import Scoring
 from grpo_lite.policy.head import Head, find_head
+from grpo_lite.policy.lean import LeanDecoder, has_lean_layers
 from grpo_lite.policy.packing import Tokens, pack_groups
 from grpo_lite.policy.policy import Policy
 from grpo_lite.policy.source import match_targets, why_not_shared
@@ -37,7 +39,8 @@ def assemble(
     layer = model.get_output_embeddings()
     # Looking embeddings up on the host is a sync, which a graph cannot hold.
     graphs = runtime.graphs and not host_embeddings
-    return Policy(model, adapter, runtime, Head(layer.weight, getattr(layer, "bias", None)), True, graphs=graphs)
+    lean = LeanDecoder(model) if has_lean_layers(model.config) else None
+    return Policy(model, adapter, runtime, Head(layer.weight, getattr(layer, "bias", None)), True, lean, graphs=graphs)
 
 
 def verify(policy: Policy, probe: Tokens, longest: int) -> None:
@@ -53,7 +56,14 @@ def verify(policy: Policy, probe: Tokens, longest: int) -> None:
         log.warning("Using the PyTorch kernels: Triton's %s", problem)
         policy.runtime = Runtime(policy.runtime.device, policy.runtime.dtype, "torch", policy.runtime.graphs)
     problem = why_not_shared(policy.model, longest) if policy.head else "its head is not a plain projection"
-    if problem := problem or attempt(lambda: logprob_problem(policy, probe, shared=True)):
+    if not problem:
+        problem = attempt(lambda: logprob_problem(policy, probe, shared=True))
+        if problem and policy.lean:
+            log.warning("Using the stock layers, which is slower. With ours, %s", problem)
+            policy.lean = None
+            problem = attempt(lambda: logprob_problem(policy, probe, shared=True))
+    if problem:
+        policy.lean = None
         log.warning(
             "%s trains through the plain path, one sequence at a time, which is slower: %s",
             policy.config.model_type,
@@ -113,7 +123,7 @@ def fused_attention_problem(runtime: Runtime, heads: int, key_heads: int, size: 
     packed = pack_groups([([0] * 40, [[0] * 37, [0], [0] * 6])])
     positions = torch.tensor(packed.positions, device=runtime.device)
     shapes = (heads, size), (key_heads, size), (key_heads, value_size), (heads, value_size)
-    *inputs, upstream = (_random(runtime, len(positions), *shape, seed=seed) for seed, shape in enumerate(shapes))
+    *inputs, upstream = (random_tensor(runtime, len(positions), *shape, seed=seed) for seed, shape in enumerate(shapes))
 
     def run(fused: bool) -> list[Tensor]:
         q, k, v = (x.clone().requires_grad_() for x in inputs)
@@ -131,13 +141,11 @@ def _head_problem(policy: Policy) -> str | None:
 
 def kernel_problem(runtime: Runtime, head: Head) -> str | None:
     """Compares values and gradients of Triton's kernels and PyTorch's, from hidden states to the loss."""
-    from grpo_kernels import grpo_token_loss, k3_kl
-
     targets = torch.tensor([0, 1, len(head.weight) - 1], device=runtime.device)
     advantages, shifts = (torch.tensor(x, device=runtime.device) for x in ([1.0, -1.0, 0.5], [0.5, -0.5, 0.01]))
 
     def run(backend: Any) -> list[Tensor]:
-        hidden = _random(runtime, 3, head.weight.shape[1]).requires_grad_()
+        hidden = random_tensor(runtime, 3, head.weight.shape[1]).requires_grad_()
         logp, entropy = head.logprobs(hidden, targets, 0.8, backend, 2)
         other = logp.detach() + shifts
         loss, _, _ = grpo_token_loss(logp, other, other, advantages, targets >= 0, backend=backend)
@@ -146,11 +154,12 @@ def kernel_problem(runtime: Runtime, head: Head) -> str | None:
     return disagreement(run("triton"), run("torch"), runtime.dtype)
 
 
-def _random(runtime: Runtime, *shape: int, seed: int = 0) -> Tensor:
+def random_tensor(runtime: Runtime, *shape: int, seed: int = 0) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(runtime.device, runtime.dtype)
 
 
-def disagreement(got: list[Tensor], expected: list[Tensor], dtype: torch.dtype) -> str | None:
+def disagreement(got: list[Tensor], expected: list[Tensor], dtype: torch.dtype, layers: int = 1) -> str | None:
+    """The worst relative error, if it is more than the rounding of so many `layers` explains."""
     norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
     error = torch.stack([norm(a - b) / norm(b) for a, b in zip(got, expected)]).max().item()
-    return None if error <= (1e-3 if dtype == torch.float32 else 0.03) else f"result is off by {error:.2%}"
+    return None if error <= layers * (1e-3 if dtype == torch.float32 else 0.03) else f"result is off by {error:.2%}"

@@ -61,34 +61,40 @@ class AdaptedLinear(nn.Module):
             return nn.functional.linear(x, self.stored, self.bias)
         return self.bnb.matmul_4bit(x, self.stored, quant_state=self.quant_state, bias=self.bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, self.in_features).to(self.dtype)
+    def rows(self, x: Tensor) -> Tensor:
+        """[N, in] -> [N, out]."""
         if self.pair is None:
-            out = self.product(rows)
-        elif torch.is_grad_enabled():
-            out = _Lora.apply(rows, *self.pair, self)
-        else:
-            out, _ = _with_adapter(rows, *self.pair, self)
-        return out.view(*x.shape[:-1], self.out_features)
+            return self.product(x)
+        return _Lora.apply(x, *self.pair, self) if torch.is_grad_enabled() else with_adapter(x, *self.pair, self)[0]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.rows(x.reshape(-1, self.in_features).to(self.dtype)).view(*x.shape[:-1], self.out_features)
 
 
-def _with_adapter(x: Tensor, a: Tensor, b: Tensor, layer: AdaptedLinear) -> tuple[Tensor, Tensor]:
+def with_adapter(x: Tensor, a: Tensor, b: Tensor, layer: AdaptedLinear) -> tuple[Tensor, Tensor]:
+    """The layer's output, and the low-rank activation that `adapter_gradients` needs."""
     low = x @ a.to(x.dtype).t()
     return layer.product(x).addmm_(low, b.to(x.dtype).t(), alpha=layer.scale), low
+
+
+def adapter_gradients(
+    d_out: Tensor, x: Tensor, *saved: Tensor, layer: AdaptedLinear, for_input: bool = True
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    """At the input, at A and at B, given the low-rank activation, A and B. The last two are summed in fp32."""
+    low, a, b = saved
+    d_low = (d_out @ b.to(x.dtype)).mul_(layer.scale)
+    d_x = (d_out @ layer.base_weight()).addmm_(d_low, a.to(x.dtype)) if for_input else None
+    return d_x, matmul_fp32(d_low.t(), x), matmul_fp32(low.t(), d_out).t().mul_(layer.scale)
 
 
 class _Lora(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, layer: AdaptedLinear) -> Tensor:
-        out, low = _with_adapter(x, a, b, layer)
+        out, low = with_adapter(x, a, b, layer)
         ctx.save_for_backward(x, low, a, b)
         ctx.layer = layer
         return out.detach()  # bitsandbytes may return a view, which the caller could not then change in place
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
-        x, low, a, b = ctx.saved_tensors
-        layer = ctx.layer
-        d_low = (d_out @ b.to(x.dtype)).mul_(layer.scale)
-        d_x = (d_out @ layer.base_weight()).addmm_(d_low, a.to(x.dtype)) if ctx.needs_input_grad[0] else None
-        return d_x, matmul_fp32(d_low.t(), x), matmul_fp32(low.t(), d_out).t().mul_(layer.scale), None
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        return *adapter_gradients(d_out, *ctx.saved_tensors, layer=ctx.layer, for_input=ctx.needs_input_grad[0]), None

@@ -1,6 +1,7 @@
 """The policy: hidden states and log-probs, over shared prompts or through the model's plain forward."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from grpo_lite.memory.choices import Updating
 from grpo_lite.policy import attention
 from grpo_lite.policy.adapter import Adapter
 from grpo_lite.policy.head import Head
+from grpo_lite.policy.lean import LeanDecoder
 from grpo_lite.policy.packing import Tokens, pack_groups
 from grpo_lite.policy.recompute import recomputing
 from grpo_lite.policy.source import find_layers
@@ -26,6 +28,7 @@ class Policy:
     runtime: Runtime
     head: Head | None  # None: only the model itself can make its logits
     shared: bool = False
+    lean: LeanDecoder | None = None  # stands in for the stock layers on the shared path
     fused_attention: bool = True
     graphs: bool = False
     merge_for_decoding: bool = True
@@ -47,13 +50,22 @@ class Policy:
 
     def hidden(self, ids: Tensor, positions: Tensor, attender: attention.Attender) -> Tensor:
         """ids[N] -> final hidden states [N,H], with `attender` deciding what each token sees."""
+        if self.lean:
+            return self.lean(ids, positions, attender)
         inputs = {"input_ids": ids[None], "position_ids": positions[None], "attender": attender}
         return self.model.base_model(**inputs, use_cache=False)[0][0]
+
+    @contextlib.contextmanager
+    def decoding(self, copy_bytes: int) -> Iterator[None]:
+        joined = self.lean.joined() if self.lean else contextlib.nullcontext()
+        with self.adapter.for_decoding(copy_bytes, self.merge_for_decoding), joined:
+            yield
 
     def logprobs(self, batch: Batch, temperature: float, how: Updating) -> tuple[Tensor, Tensor]:
         """Log-prob and entropy at every completion token of `batch`, in order: [N] each."""
         targets = self.tensor([token for _, completions in batch for tokens in completions for token in tokens])
-        recomputed = self.layers[: how.checkpointed_layers] if torch.is_grad_enabled() else []
+        layers = self.lean.layers if self.lean and self.shared else self.layers
+        recomputed = layers[: how.checkpointed_layers] if torch.is_grad_enabled() else []
         with recomputing(recomputed, how.host_activations):
             states = self._shared_states(batch) if self.shared else self._plain_states(batch)
         if self.head:
@@ -66,7 +78,9 @@ class Policy:
         positions = self.tensor(packed.positions)
         attender = attention.PackedAttention(packed.blocks, positions, max(packed.positions) + 1, self.fused_attention)
         hidden = self.hidden(self.tensor(packed.ids), positions, attender)
-        return hidden.index_select(0, self.tensor([at for leaf in packed.leaves for at in range(leaf.start, leaf.stop)]))
+        return hidden.index_select(
+            0, self.tensor([at for leaf in packed.leaves for at in range(leaf.start, leaf.stop)])
+        )
 
     def _plain_states(self, batch: Batch) -> Tensor:
         """One sequence at a time, so that no padding or mask is needed. Hidden states, or logits without a head."""

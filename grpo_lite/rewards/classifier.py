@@ -53,11 +53,17 @@ def reward_model(
     for prompt, completion in zip(prompts, map(completion_text, completions), strict=True):
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         if tokenizer.chat_template:
-            texts = [tokenizer.apply_chat_template([*messages, {"role": "assistant", "content": completion}], tokenize=False)]
+            texts = [
+                tokenizer.apply_chat_template([*messages, {"role": "assistant", "content": completion}], tokenize=False)
+            ]
         else:
             texts = ["\n\n".join(message["content"] for message in messages), completion]
         inputs = tokenizer(
-            *texts, add_special_tokens=not tokenizer.chat_template, truncation=True, max_length=limit, return_tensors="pt"
+            *texts,
+            add_special_tokens=not tokenizer.chat_template,
+            truncation=True,
+            max_length=limit,
+            return_tensors="pt",
         )
         with torch.no_grad():
             logits = network(**inputs.to(device)).logits[0].float()

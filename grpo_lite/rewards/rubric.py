@@ -90,7 +90,11 @@ class Criterion:
 
     def _checked(self, values: Any, count: int) -> list[Score]:
         if not isinstance(values, list) or len(values) != count:
-            got = f"{len(values)} score{'s' * (len(values) != 1)}" if isinstance(values, list) else brief(repr(values), 60)
+            got = (
+                f"{len(values)} score{'s' * (len(values) != 1)}"
+                if isinstance(values, list)
+                else brief(repr(values), 60)
+            )
             raise RewardError(f"Reward {self.label} returned {got} for {count} completions. Return a list, one each.")
         for value in values:
             if value is not None and (not isinstance(value, int | float) or math.isinf(value)):
@@ -115,7 +119,9 @@ class Rubric:
             elif Path(file).is_file():
                 criterion.worker = Worker(reward.name)
             else:
-                raise InputError(f"Reward {name}: {file} does not exist. In a recipe, paths are relative to its folder.")
+                raise InputError(
+                    f"Reward {name}: {file} does not exist. In a recipe, paths are relative to its folder."
+                )
             self.criteria.append(criterion)
 
     def __enter__(self) -> Self:
@@ -157,7 +163,9 @@ class Rubric:
                 criterion.timeouts += 1
                 logged, problem = {"timeouts": 1}, f"Reward {criterion.label} took over {criterion.timeout:g} s"
                 if criterion.timeouts >= MAX_TIMEOUTS:
-                    raise RewardError(f"{problem} {MAX_TIMEOUTS} times in a row. Fix it, or raise its timeout.") from None
+                    raise RewardError(
+                        f"{problem} {MAX_TIMEOUTS} times in a row. Fix it, or raise its timeout."
+                    ) from None
                 log.warning("%s: it was stopped, and does not score this batch.", problem)
             metrics |= {f"rewards/{criterion.label}/{name}": value for name, value in logged.items()}
         groups = (slice(at, at + group_size) for at in range(0, len(attempts), group_size))

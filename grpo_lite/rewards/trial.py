@@ -74,7 +74,9 @@ def _try(criterion: Criterion, attempts: list[Attempt], rubric: Rubric) -> list[
                 scores = criterion.score(attempts, rubric.state(0))[0]
             except RewardError as as_messages:
                 raise as_messages if "string ind" in str(as_text) else as_text from None
-            log.info("Reward %s expects chat messages, so it gets prompts and completions as messages.", criterion.label)
+            log.info(
+                "Reward %s expects chat messages, so it gets prompts and completions as messages.", criterion.label
+            )
             return scores
     except WorkerError as error:
         raise InputError(f"Reward {criterion.label} cannot be loaded: {error}") from error

@@ -87,10 +87,14 @@ class StepAttention:
     def _mask(self, window: int | None) -> Tensor:
         """[slots, 1, prompt + span]: 0 where a slot may look, -inf elsewhere."""
         if window not in self._masks:
-            in_prompt, in_own = (torch.arange(n, device=self.seat.device) for n in (self.cache.prompt_length, self.span))
+            in_prompt, in_own = (
+                torch.arange(n, device=self.seat.device) for n in (self.cache.prompt_length, self.span)
+            )
             cursor, length = self.cursor[:, None], self.prompt_length[:, None]
             to_prompt = torch.where(in_prompt < length, length + cursor - in_prompt, -1)
             distance = torch.cat((to_prompt, cursor - in_own), dim=-1)
             hidden = (distance < 0) | (distance >= window) if window else distance < 0
-            self._masks[window] = torch.zeros_like(hidden, dtype=torch.float32).masked_fill_(hidden, -torch.inf)[:, None]
+            self._masks[window] = torch.zeros_like(hidden, dtype=torch.float32).masked_fill_(hidden, -torch.inf)[
+                :, None
+            ]
         return self._masks[window]

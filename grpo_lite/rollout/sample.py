@@ -4,6 +4,8 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+import torch
+
 from grpo_lite.errors import RunError
 from grpo_lite.memory.choices import Decoding
 from grpo_lite.policy.policy import Policy
@@ -21,10 +23,11 @@ def sample_groups(
     plan = dataclasses.replace(
         plan, width=min(plan.width, len(requests) * how.group_size), prompt_slots=min(plan.prompt_slots, len(requests))
     )
-    with policy.adapter.for_decoding(plan.copy_bytes, policy.merge_for_decoding):
+    with policy.decoding(plan.copy_bytes):
         if policy.shared:
             longest = max(len(request.prompt) for request in requests)
-            results = Scheduler(decoder(policy, how, plan, longest), requests, plan).run()
+            with torch.inference_mode():
+                results = Scheduler(decoder(policy, how, plan, longest), requests, plan).run()
         else:
             results = [decode_plain(policy, request, how, plan.width) for request in requests]
     if any(math.isnan(sum(completion.logprobs)) for group in results for completion in group):

@@ -103,6 +103,8 @@ def restore(engine: Engine, saved: Checkpoint, plan: Plan) -> None:
     # stays, unless it no longer fits or the new one is clearly larger.
     old = state["choices"]
     phases = Decoding(**old["rollout"]), Decoding(**old["evaluation"]), Updating(**old["update"])
-    earlier = dataclasses.replace(plan, choices=Choices(*phases, engine.choices.host_embeddings, engine.choices.host_optimizer))
+    earlier = dataclasses.replace(
+        plan, choices=Choices(*phases, engine.choices.host_embeddings, engine.choices.host_optimizer)
+    )
     if earlier.fits and earlier.peak > 0.8 * plan.peak:
         engine.choices = earlier.choices

@@ -53,14 +53,18 @@ class RunFolder:
 
     def info(self) -> dict[str, Any]:
         if not self.is_run:
-            raise InputError(f"{self.path} is not a run folder: it has no run.json. Give the --out of `grpo-lite train`.")
+            raise InputError(
+                f"{self.path} is not a run folder: it has no run.json. Give the --out of `grpo-lite train`."
+            )
         try:
             info = json.loads((self.path / "run.json").read_bytes())
             newer = info["format"] > FORMAT
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.path / 'run.json'} is damaged. Restore it from a copy.") from error
         if newer:
-            raise InputError(f"{self.path} has format {info['format']}, and this version reads {FORMAT}. Upgrade grpo-lite.")
+            raise InputError(
+                f"{self.path} has format {info['format']}, and this version reads {FORMAT}. Upgrade grpo-lite."
+            )
         return info
 
     def recipe(self, overrides: Sequence[str] = ()) -> Recipe:
@@ -88,9 +92,9 @@ class RunFolder:
             file.write("".join(map(to_json, lines)).encode())
 
     def read(self, log: str) -> list[dict[str, Any]]:
-        return [entry for entry, _ in self._entries(log)]
+        return [entry for entry, _ in self.entries(log)]
 
-    def _entries(self, log: str) -> Iterator[tuple[dict[str, Any], int]]:
+    def entries(self, log: str) -> Iterator[tuple[dict[str, Any], int]]:
         """Each entry with its size in bytes, up to the first torn line."""
         with contextlib.suppress(FileNotFoundError, ValueError), (self.path / log).open("rb") as file:
             for line in file:
@@ -100,7 +104,7 @@ class RunFolder:
     def rewind(self, step: int) -> None:
         """Forgets what was logged after `step`, which a resumed run will do again."""
         for log in LOGS:
-            size = sum(size for entry, size in self._entries(log) if entry["step"] <= step)
+            size = sum(size for entry, size in self.entries(log) if entry["step"] <= step)
             with (self.path / log).open("ab") as file:
                 file.truncate(size)
 

@@ -75,7 +75,7 @@ def verdict(result: dict[str, Any]) -> str:
         text += f" Counting only marked answers, it went from {strict}."
         if gain["strict_accuracy"] > max(2 * gain["accuracy"], 0.05):
             text += " Most of that is format."
-        if before["truncated"] - after["truncated"] > max(gain["accuracy"] / 2, 0.05):
+        if gain["accuracy"] > 0 and before["truncated"] - after["truncated"] > max(gain["accuracy"] / 2, 0.05):
             cut = f"{before['truncated']:.0%} to {after['truncated']:.0%}"
             text += f" Replies cut off at the cap fell from {cut}, so part of the change is learning to finish in time."
     return text

@@ -45,11 +45,17 @@ def _quick(latest: History, recent: History) -> Iterator[tuple[str, str]]:
     if (share := mean(recent, "completions/clipped_ratio")) > 0.5:
         yield "truncated", f"{share:.0%} of completions are cut off before they end. Raise rollout.max_new_tokens."
     if (kl := mean(latest, "kl")) > 1:
-        yield "kl", f"KL to the reference is {kl:.3g} per token and running away. Lower train.learning_rate or raise loss.beta."
+        yield (
+            "kl",
+            f"KL to the reference is {kl:.3g} per token and running away. Lower train.learning_rate or raise loss.beta.",
+        )
     if (gap := mean(latest, "logprob_gap")) > 0.1:
-        yield "gap", (
-            f"The sampler and the trainer disagree by {gap:.2f} per token (logprob_gap). "
-            "Set runtime.dtype=float32 or runtime.cuda_graphs=false, and run `grpo-lite doctor`."
+        yield (
+            "gap",
+            (
+                f"The sampler and the trainer disagree by {gap:.2f} per token (logprob_gap). "
+                "Set runtime.dtype=float32 or runtime.cuda_graphs=false, and run `grpo-lite doctor`."
+            ),
         )
 
 
@@ -78,20 +84,29 @@ def _signal(history: History) -> dict[str, str]:
 def _trends(first: History, recent: History, evaluations: History, max_new_tokens: int) -> Iterator[tuple[str, str]]:
     (was, now) = mean(first, "entropy"), mean(recent, "entropy")
     if now < 0.1 * was:
-        yield "entropy", (
-            f"Entropy has collapsed from {was:.2f} to {now:.2f}: the model no longer explores. "
-            "Lower train.learning_rate, or raise loss.beta or rollout.temperature."
+        yield (
+            "entropy",
+            (
+                f"Entropy has collapsed from {was:.2f} to {now:.2f}: the model no longer explores. "
+                "Lower train.learning_rate, or raise loss.beta or rollout.temperature."
+            ),
         )
     was, now = mean(first, "completions/mean_length"), mean(recent, "completions/mean_length")
     if now > max(1.5 * was, 0.6 * max_new_tokens):
-        yield "length", (
-            f"Completions have grown from {was:.0f} to {now:.0f} tokens, near the cap. "
-            "Add overlong_penalty to rewards, set loss.type=dr_grpo, or raise rollout.max_new_tokens."
+        yield (
+            "length",
+            (
+                f"Completions have grown from {was:.0f} to {now:.0f} tokens, near the cap. "
+                "Add overlong_penalty to rewards, set loss.type=dr_grpo, or raise rollout.max_new_tokens."
+            ),
         )
     rising = mean(recent, "reward") > mean(first, "reward") + 0.25 * mean(first, "reward_std")
     if rising and len(evaluations) > 1 and compare([evaluations[0], evaluations[-1]])["gain"]["high"] < 0:
         was, now = (means(evaluations[at])["accuracy"] for at in (0, -1))
-        yield "hacking", (
-            f"Reward is rising while held-out accuracy fell from {was:.0%} to {now:.0%}. The model may be gaming a "
-            "reward: read completions.jsonl, then change the weights under rewards or raise loss.beta."
+        yield (
+            "hacking",
+            (
+                f"Reward is rising while held-out accuracy fell from {was:.0%} to {now:.0%}. The model may be gaming a "
+                "reward: read completions.jsonl, then change the weights under rewards or raise loss.beta."
+            ),
         )

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from grpo_lite.engine import Gradient
+from grpo_lite.memory.choices import GB
 from grpo_lite.objective import sample_std
-from grpo_lite.recipe.schema import GB
 from grpo_lite.runtime import Runtime
 from grpo_lite.scoring import ScoredGroup, reward_matrix
 

@@ -34,8 +34,12 @@ def admit(folder: RunFolder, recipe: Recipe, resume: bool, locked: bool = False)
     if (folder.path / "recipe.yaml").exists():
         asked = recipe if recipe.model.revision else pinned(recipe, info)
         old, new = (dict(_flatten(version.model_dump())) for version in (folder.recipe(), asked))
-        changed = [key for key in old | new if not _MAY_CHANGE.fullmatch(key) and not _same(key, old.get(key), new.get(key))]
-        if changed := [key for key in changed if key != "model.revision" or re.fullmatch("[0-9a-f]{40}", new[key] or "")]:
+        changed = [
+            key for key in old | new if not _MAY_CHANGE.fullmatch(key) and not _same(key, old.get(key), new.get(key))
+        ]
+        if changed := [
+            key for key in changed if key != "model.revision" or re.fullmatch("[0-9a-f]{40}", new[key] or "")
+        ]:
             listing = "; ".join(f"{key} was {old.get(key)!r}, now {new.get(key)!r}" for key in changed)
             raise InputError(
                 f"Cannot resume {folder.path} with this recipe: {listing}. Change that back, or start a new run "

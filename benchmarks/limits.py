@@ -1,0 +1,84 @@
+"""What the hardware allows, and what a decoded token costs on any hardware."""
+
+import statistics
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from grpo_lite import Recipe, loading
+from grpo_lite.memory.shape import read_shape
+from grpo_lite.policy.adapter import LoraSpec
+from grpo_lite.preflight import read_model_files
+from grpo_lite.rollout.groups import Request, Sampling
+from grpo_lite.runtime import Runtime
+
+
+def seconds(runtime: Runtime, work, repeats: int = 5) -> float:
+    """The median, after one run to warm up."""
+    times = []
+    for _ in range(repeats + 1):
+        start = runtime.clock()
+        work()
+        times.append(runtime.clock() - start)
+    return statistics.median(times[1:])
+
+
+def machine_limits(runtime: Runtime) -> dict:
+    side = 8192 if runtime.cuda else 2048
+    square = torch.randn(side, side, device=runtime.device, dtype=runtime.dtype)
+    tall = torch.ones(2**16, 2048, device=runtime.device, dtype=runtime.dtype)
+    return {
+        "matmul_gflops": 2 * side**3 / seconds(runtime, lambda: square @ square) / 1e9,
+        "read_gb_per_s": tall.nbytes / seconds(runtime, lambda: tall @ square[0, :2048]) / 2**30,
+    }
+
+
+def step_floor(recipe: Recipe, runtime: Runtime, limits: dict, run: dict) -> float:
+    """Seconds for reading the dense weights once per decode step, plus the update's products at full rate."""
+    config, _ = read_model_files(recipe)
+    shape, completion = read_shape(config, LoraSpec(), 0), run["completion_tokens_per_step"]
+    body, head = sum(shape.linears), shape.vocabulary * shape.hidden
+    reading = recipe.rollout.max_new_tokens * (body + head) * runtime.dtype.itemsize / 2**30 / limits["read_gb_per_s"]
+    return reading + 3 * 2 * (body + head) * completion / 1e9 / limits["matmul_gflops"]  # reference, forward, backward
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls = self.syncs = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls += not func.is_view
+        self.syncs += func.overloadpacket.__name__ in ("_local_scalar_dense", "item", "is_nonzero", "nonzero")
+        return func(*args, **(kwargs or {}))
+
+
+def _per_step(generate) -> dict:
+    """By the difference between a longer and a shorter run, which cancels the prefill."""
+    counts = []
+    for tokens in (2, 6):
+        with torch.inference_mode(), Operators() as count:
+            generate(tokens)
+        counts.append(count)
+    return {"operators": (counts[1].calls - counts[0].calls) / 4, "syncs": (counts[1].syncs - counts[0].syncs) / 4}
+
+
+def decode_operators(recipe: Recipe) -> dict:
+    """Operator calls (views aside) and reads of a device value in one eager decode step, ours and `generate`'s."""
+    config, prompter = read_model_files(recipe)
+    engine, prompt = loading.load_for_inference(recipe, config, prompter), list(range(10, 20))
+    runtime, engine.policy.graphs = engine.policy.runtime, False
+    ours = _per_step(lambda tokens: engine.sample([Request(prompt)], Sampling(8, tokens, ())))
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        recipe.model.name, quantization_config=nf4, dtype=runtime.dtype, device_map={"": runtime.device}
+    )
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = False
+    model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
+    ids = torch.tensor([prompt] * 8, device=runtime.device)
+    options = {"attention_mask": torch.ones_like(ids), "do_sample": True, "top_k": 0}
+    stock = _per_step(lambda tokens: model.generate(input_ids=ids, max_new_tokens=tokens, **options))
+    return {"ours": ours, "generate_with_peft": stock}

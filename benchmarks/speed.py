@@ -1,0 +1,156 @@
+"""grpo-lite against TRL's GRPOTrainer on the same work, each in a process of its own, in turn.
+
+    python -m benchmarks.speed --data GSM8K_TRAIN.jsonl --out speed.json
+
+Both use the same model in NF4, rank-16 LoRA, the same prompts in the same steps, and a reward that varies
+in every group. Times are per completion token, since the two sample different completions.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks.limits import decode_operators, machine_limits, step_floor
+from grpo_lite import load_recipe
+from grpo_lite.preflight import open_rubric, preflight
+from grpo_lite.runtime import pick_runtime
+
+GROUP, NEW_TOKENS, BETA, RATE = 8, 128, 0.04, 3e-5
+
+
+def write_recipe(args: argparse.Namespace, workload: str, folder: Path) -> Path:
+    rows = [json.loads(line) for line in args.data.read_text(encoding="utf-8").splitlines()]
+    examples = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in rows[-4:])
+    prefix = examples + "Question: " if workload == "long" else ""
+    lines = [json.dumps({"question": prefix + row["question"]}) for row in rows[:200]]
+    (folder / "rows.jsonl").write_text("\n".join(lines), encoding="utf-8")
+    recipe = {
+        "model": {"name": args.model},
+        "data": {"train": "rows.jsonl", "max_prompt_tokens": 1024 if prefix else 256},
+        "rewards": [f"{Path(__file__).with_name('speed_reward.py')}:varied"],
+        "rollout": {"group_size": GROUP, "max_new_tokens": NEW_TOKENS},
+        "loss": {"beta": BETA},
+        "train": {"steps": args.steps, "prompts_per_step": args.prompts, "learning_rate": RATE, "warmup_steps": 0},
+        "eval": {"limit": 0},
+        "runtime": {"device": args.device},
+    }
+    (folder / "recipe.yaml").write_text(json.dumps(recipe), encoding="utf-8")
+    return folder / "recipe.yaml"
+
+
+def run_side(module: str, job: dict, folder: Path) -> dict:
+    """The side's steps, and the peak resident memory of its whole process, loading included."""
+    job_file, result_file, log = folder / "job.json", folder / "result.json", folder / "log.txt"
+    job_file.write_text(json.dumps(job), encoding="utf-8")
+    with log.open("wb") as output:
+        process = psutil.Popen(
+            [sys.executable, "-m", module, job_file, result_file], stdout=output, stderr=subprocess.STDOUT
+        )
+        resident = 0
+        while process.poll() is None:
+            resident = max(resident, process.memory_info().rss)
+            time.sleep(0.2)
+    if process.returncode:
+        sys.exit(f"{module} failed:\n{log.read_text(encoding='utf-8')[-3000:]}")
+    steps = json.loads(result_file.read_bytes())[job["warmup"] :]
+    for step in steps:
+        step["update"] = step["step"] - step["rollout"]
+    tokens = sum(step["tokens"] for step in steps)
+    return {
+        "ms_per_token": {
+            key: 1000 * sum(step[key] for step in steps) / tokens for key in ("rollout", "update", "step")
+        },
+        "seconds_per_step": statistics.fmean(step["step"] for step in steps),
+        "completion_tokens_per_step": tokens / len(steps),
+        "model_tokens_per_step": statistics.fmean(step["model_tokens"] for step in steps),
+        "step_peak_gb": max(step["peak"] for step in steps) / 2**30,
+        "process_peak_rss_gb": resident / 2**30,
+        "steps": steps,
+    }
+
+
+def ratios(trl: dict, ours: dict) -> dict:
+    """TRL's figure over ours: for all steps together, and the range over single steps."""
+    found = {}
+    for key in ("rollout", "update", "step"):
+        each = [(a[key] / a["tokens"]) / (b[key] / b["tokens"]) for a, b in zip(trl["steps"], ours["steps"])]
+        found[key] = {"all": trl["ms_per_token"][key] / ours["ms_per_token"][key], "min": min(each), "max": max(each)}
+    each = [a["peak"] / b["peak"] for a, b in zip(trl["steps"], ours["steps"])]
+    return found | {"memory": {"all": trl["step_peak_gb"] / ours["step_peak_gb"], "min": min(each), "max": max(each)}}
+
+
+def compare(args: argparse.Namespace, workload: str, folder: Path) -> dict:
+    path = write_recipe(args, workload, folder)
+    recipe = load_recipe(path)
+    with open_rubric(recipe) as rubric:
+        checked = preflight(recipe, rubric)
+    examples = checked.dataset.batch(0, args.steps * args.prompts, recipe.train.seed)
+    job = dict(model=args.model, device=args.device, steps=args.steps, warmup=args.warmup, recipe=str(path))
+    job |= dict(prompts_per_step=args.prompts, group_size=GROUP, max_new_tokens=NEW_TOKENS, beta=BETA)
+    job |= dict(learning_rate=RATE, prompts=[example.row.prompt for example in examples])
+    result: dict = {
+        "prompt_tokens": statistics.fmean(len(example.tokens) for example in examples),
+        "ours": {},
+        "trl": {},
+    }
+    for memory in args.memory:
+        result["ours"][memory] = run_side("benchmarks.speed_ours", job | {"memory": memory}, folder)
+    for setting in args.trl:
+        batch, *flags = setting.split("+")
+        options = {"micro_batch": int(batch), "checkpointing": False} | dict.fromkeys(flags, True)
+        result["trl"][setting] = run_side("benchmarks.speed_trl", job | {"trl": options}, folder)
+    for side in ("ours", "trl"):
+        for name, run in result[side].items():
+            times = ", ".join(f"{key} {value:.1f}" for key, value in run["ms_per_token"].items())
+            print(f"{workload} {side} {name}: ms per token: {times}; peak {run['step_peak_gb']:.2f} GB", flush=True)
+    if result["trl"]:
+        fastest = min(result["trl"].values(), key=lambda run: run["ms_per_token"]["step"])
+        result["trl_over_ours"] = {memory: ratios(fastest, run) for memory, run in result["ours"].items()}
+        for memory, found in result["trl_over_ours"].items():
+            text = ", ".join(f"{key} {r['all']:.2f}x ({r['min']:.2f}-{r['max']:.2f})" for key, r in found.items())
+            print(f"{workload}, fastest TRL over ours with memory {memory}: {text}", flush=True)
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True, help="GSM8K's train.jsonl")
+    parser.add_argument("--out", type=Path, default=Path("speed.json"))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--workloads", nargs="+", choices=["short", "long"], default=["short", "long"])
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--warmup", type=int, default=0, help="steps left out; use 1 on a GPU, which compiles kernels")
+    parser.add_argument("--prompts", type=int, default=2, help="per step")
+    parser.add_argument("--memory", nargs="+", default=["auto"], help="our budgets to run")
+    parser.add_argument(
+        "--trl", nargs="*", default=["4"], help="TRL's settings: BATCH[+checkpointing][+continuous_batching]"
+    )
+    args = parser.parse_args()
+
+    results: dict = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for workload in args.workloads:
+            results[workload] = compare(args, workload, Path(scratch))
+        recipe = load_recipe(Path(scratch, "recipe.yaml"))
+    runtime = pick_runtime(recipe.runtime)
+    results |= {"hardware": runtime.name, "limits": machine_limits(runtime), "decode_step": decode_operators(recipe)}
+    for workload in args.workloads:
+        run = results[workload]["ours"][args.memory[0]]
+        floor = results[workload]["floor_seconds"] = step_floor(recipe, runtime, results["limits"], run)
+        print(
+            f"{workload}: a step takes {run['seconds_per_step'] / floor:.2f} times this machine's floor of {floor:.1f} s"
+        )
+    print(json.dumps({key: results[key] for key in ("hardware", "limits", "decode_step")}))
+    args.out.write_text(json.dumps(results, indent=2), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""`grpo-lite export`: write one format, reload it, and say how close it is to the trained policy."""
+
+import dataclasses
+import logging
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from grpo_lite.data.prompts import Prompter
+from grpo_lite.errors import InputError
+from grpo_lite.export import gguf_files, llama_cpp, proof
+from grpo_lite.export.card import write_card
+from grpo_lite.export.destination import MANIFEST, require_free, staging
+from grpo_lite.export.gguf_vocabulary import Vocabulary
+from grpo_lite.export.merging import Merge, pick_merged_dtype, write_merged
+from grpo_lite.export.prompting import modelfile, write_tokenizer
+from grpo_lite.inference import Subject, pick_adapter
+from grpo_lite.policy import adapter_files
+from grpo_lite.policy.source import skeleton
+from grpo_lite.policy.weights import read_model
+from grpo_lite.preflight import read_model_files
+from grpo_lite.recipe import Recipe
+from grpo_lite.run.files import to_json
+from grpo_lite.run.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+# Mean log-prob gaps that each format's rounding can explain.
+ROUNDING = {"adapter": 0.002, torch.float16: 0.01, torch.bfloat16: 0.05, "llama.cpp": 0.03}
+
+
+@dataclass(frozen=True)
+class _Job:
+    recipe: Recipe
+    adapter: Path
+    config: Any
+    prompter: Prompter
+    yardstick: proof.Yardstick
+    other_base: bool  # merging into weights that training did not see
+    dtype: torch.dtype
+
+    def merge(self) -> Merge:
+        spec, model = adapter_files.read_spec(self.adapter), self.recipe.model
+        lora, dequantized = (
+            adapter_files.read_tensors(self.adapter),
+            model.quantization == "nf4" and not self.other_base,
+        )
+        return Merge(read_model(model.name, model.revision), lora, spec.alpha / spec.rank, dequantized)
+
+
+def export_run(
+    run: Path,
+    out: Path,
+    kind: str = "adapter",
+    checkpoint: str | None = None,
+    original_base: bool = False,
+    dtype: str = "auto",
+    force: bool = False,
+    overrides: Sequence[str] = (),
+) -> list[str]:
+    """Returns the lines to show the user."""
+    folder = RunFolder(run)
+    subject = Subject(folder.recipe(overrides), *pick_adapter(folder, checkpoint))
+    recipe, adapter = subject.recipe, subject.adapter
+    assert adapter
+    if (original_base and kind == "adapter") or (dtype != "auto" and kind != "merged"):
+        raise InputError("--base is for --format merged and gguf, and --dtype for merged. Leave it out.")
+    require_free(out, force, [run / "adapter", Path(recipe.model.name), *folder.checkpoints().values()])
+    try:
+        config, prompter = read_model_files(recipe)
+    except InputError as error:
+        raise InputError(
+            f"The run's base model is missing. If it moved, add --set model.name=FOLDER. {error}"
+        ) from error
+    stored_in_4_bits = hasattr(config, "quantization_config")
+    if original_base and stored_in_4_bits:
+        raise InputError("This base model is stored in 4 bits, so it has no original weights. Leave out --base.")
+    if kind == "gguf":
+        gguf_files.require_supported(config)
+        Vocabulary.read(prompter)
+
+    # GGUF: f16, q8_0, and an f16 base on which to check the LoRA file.
+    size = sum(p.numel() for p in skeleton(config).parameters()) * {"adapter": 0, "merged": 2, "gguf": 5.1}[kind]
+    with staging(out, int(size) + sum(file.stat().st_size for file in adapter.glob("adapter_*"))) as scratch:
+        log.info("Scoring the trained policy on the run's own prompts")
+        yardstick = proof.make_yardstick(folder, subject.trained, subject.step, config, prompter)
+        other_base = original_base and recipe.model.quantization == "nf4"
+        job = _Job(recipe, adapter, config, prompter, yardstick, other_base, pick_merged_dtype(config, dtype))
+        log.info("Writing the export and reloading it")
+        checks = {"adapter": _adapter, "merged": _merged, "gguf": _gguf}[kind](scratch, job)
+
+        quantize = kind == "adapter" and recipe.model.quantization == "nf4" and not stored_in_4_bits
+        details = {"checks": checks, "messages": yardstick.probes[-1].messages, "quantize": quantize}
+        write_card(scratch / "README.md", folder, recipe, kind, subject.step, **details)
+        manifest = {
+            "format": kind,
+            "step": subject.step,
+            "base_model": recipe.model.name,
+            "base_revision": recipe.model.revision,
+            "quantization": recipe.model.quantization,
+            "system": recipe.data.system,
+            "template": recipe.data.template,
+            "stop_ids": prompter.stop_ids,
+            "files": sorted(file.name for file in scratch.iterdir()),
+        }
+        (scratch / MANIFEST).write_text(to_json(manifest, indent=2), encoding="utf-8")
+    return [*checks, f"Wrote step {subject.step} to {out}; README.md there shows how to use it."]
+
+
+def _adapter(folder: Path, job: _Job) -> list[str]:
+    from peft import LoraConfig
+
+    settings = LoraConfig.from_pretrained(str(job.adapter))
+    settings.base_model_name_or_path, settings.revision = job.recipe.model.name, job.recipe.model.revision
+    settings.save_pretrained(str(folder))
+    shutil.copyfile(job.adapter / adapter_files.WEIGHTS, folder / adapter_files.WEIGHTS)
+    write_tokenizer(folder, job.prompter)
+    logprobs = proof.stock_logprobs(proof.load_with_peft(folder, job.recipe, job.config), folder, job.yardstick.probes)
+    return [job.yardstick.judge("The adapter in stock PEFT", logprobs, ROUNDING["adapter"])]
+
+
+def _merged(folder: Path, job: _Job) -> list[str]:
+    write_merged(folder, job.merge(), job.dtype)
+    write_tokenizer(folder, job.prompter)
+    logprobs = proof.stock_logprobs(proof.load_merged(folder, job.config), folder, job.yardstick.probes)
+    rounding = None if job.other_base else ROUNDING[job.dtype]
+    return [job.yardstick.judge("The merged model in stock transformers", logprobs, rounding)]
+
+
+def _gguf(folder: Path, job: _Job) -> list[str]:
+    f16, q8, lora, base = (folder / f"{name}.gguf" for name in ("model-f16", "model-q8_0", "lora", "base"))
+    merge, vocabulary, name = job.merge(), Vocabulary.read(job.prompter), f"{Path(job.recipe.model.name).name}-grpo"
+    gguf_files.write_models({gguf_files.Type.F16: f16, gguf_files.Type.Q8_0: q8}, merge, vocabulary, name)
+    gguf_files.write_lora(lora, job.config, merge.lora, adapter_files.read_spec(job.adapter).alpha)
+    context = job.recipe.data.max_prompt_tokens + job.recipe.rollout.max_new_tokens
+    (folder / "Modelfile").write_bytes(modelfile(job.prompter, q8.name, context).encode())
+    if not llama_cpp.find_server():
+        return ["The GGUF files were not checked: llama.cpp's llama-server is not on the PATH."]
+
+    gguf_files.write_models({gguf_files.Type.F16: base}, dataclasses.replace(merge, lora={}), vocabulary, name)
+    rounding = None if job.other_base else ROUNDING["llama.cpp"]
+    checks = []
+    for model, adapter, limit in ((f16, None, rounding), (q8, None, None), (base, lora, rounding)):
+        logprobs = proof.llama_logprobs(model, adapter, job.yardstick, job.prompter)
+        checks.append(job.yardstick.judge(f"{(adapter or model).name} in llama.cpp", logprobs, limit))
+    base.unlink()
+    return [*checks, "The Modelfile was not checked: that takes Ollama."]
