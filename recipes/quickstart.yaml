@@ -8,5 +8,5 @@ rewards:
   - name: numeric_answer
 rollout: {group_size: 8, max_new_tokens: 64, temperature: 0.9}
 loss: {beta: 0.01}
-train: {steps: 32, prompts_per_step: 4, learning_rate: 3e-4, warmup_steps: 2, save_every: 10}
+train: {steps: 24, prompts_per_step: 4, learning_rate: 3e-4, warmup_steps: 2, save_every: 10}
 eval: {limit: 100}

@@ -1,4 +1,6 @@
+import logging
 import os
+import sys
 
 import torch
 
@@ -28,3 +30,33 @@ def project(tmp_path, model_dir, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     return tiny.write_project(tmp_path, model_dir)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command in this process. `sets` become --set options."""
+    from grpo_lite.cli import main
+
+    logger = logging.getLogger("grpo_lite")
+    for name in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(logger, name, getattr(logger, name))
+
+    def run(*args, sets=(), status=0):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["grpo-lite", *map(str, args), *(x for item in sets for x in ("--set", item))])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed.err
+        assert "Traceback" not in printed.err and "GRPO_LITE_DEBUG" not in printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Fails the test if a model's weights are read."""
+    from grpo_lite import loading
+
+    monkeypatch.setattr(loading, "read_model", lambda *_: pytest.fail("weights were loaded"))

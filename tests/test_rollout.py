@@ -31,11 +31,17 @@ def tokens(groups):
     return [[completion.tokens for completion in group.completions] for group in groups]
 
 
+def same_samples(first, second):
+    """A random number may lie within rounding of the border between two tokens, so one completion may differ."""
+    return sum(a != b for x, y in zip(first, second, strict=True) for a, b in zip(x, y, strict=True)) <= 1
+
+
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "gemma3_text", "bloom", "lfm2"])
 def test_greedy_equals_stock_generate(family):
     base = tiny.model(family)
     policy = tiny.policy(base)
     stock = tiny.stock(base, policy)
+    assert bool(policy.lean) == (family in ("llama", "qwen2", "qwen3", "mistral"))
     for prompts in (PROMPTS, PREFIXED):
         expected = []
         for prompt in prompts:
@@ -52,7 +58,7 @@ def test_greedy_equals_stock_generate(family):
 def test_samples_do_not_depend_on_the_plan_and_match_the_trainer(family):
     policy, how = tiny.policy(tiny.model(family), nf4=True), Sampling(5, 20, STOPS, temperature=0.5)
     groups = sample_groups(policy, requests(PREFIXED), how, WIDE)
-    assert tokens(sample_groups(policy, requests(PREFIXED), how, NARROW)) == tokens(groups)
+    assert same_samples(tokens(sample_groups(policy, requests(PREFIXED), how, NARROW)), tokens(groups))
     completions = [completion for group in groups for completion in group.completions]
     assert len({tuple(c.tokens) for c in completions}) > 15
     for c in completions:
@@ -203,7 +209,7 @@ def test_a_recorded_step_replays_to_the_same_completions(family, monkeypatch):
     plan = Decoding(9, 3, 40, 50_000)
     expected = tokens(sample_groups(policy, requests(PREFIXED), how, plan))
     policy.graphs = True
-    assert tokens(sample_groups(policy, requests(PREFIXED), how, plan)) == expected
+    assert same_samples(tokens(sample_groups(policy, requests(PREFIXED), how, plan)), expected)
     assert policy.graphs
 
 
@@ -227,7 +233,7 @@ def test_a_bad_graph_falls_back_with_its_reason(capture, reason, monkeypatch, ca
     policy, how = tiny.policy(), Sampling(3, 12, STOPS)
     expected = tokens(sample_groups(policy, requests(PROMPTS), how, WIDE))
     policy.graphs = True
-    assert tokens(sample_groups(policy, requests(PROMPTS), how, WIDE)) == expected
+    assert same_samples(tokens(sample_groups(policy, requests(PROMPTS), how, WIDE)), expected)
     assert not policy.graphs and reason in caplog.text
 
 

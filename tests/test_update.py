@@ -9,7 +9,7 @@ import transformers
 
 from grpo_lite.memory.choices import Updating
 from grpo_lite.objective import Objective
-from grpo_lite.policy import block_attention
+from grpo_lite.policy import block_attention, lean
 from grpo_lite.policy.packing import pack_groups
 from grpo_lite.rollout.groups import Completion
 from grpo_lite.update import Sample, accumulate, micro_batches
@@ -74,6 +74,38 @@ def test_shared_prompt_gradient_equals_naive(family):
     assert_same_gradient(policy, tiny.stock(base, policy))
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_wrong_lean_layers_give_way_to_the_stock_ones(family, monkeypatch, caplog):
+    monkeypatch.setattr(lean, "silu", lambda x, inplace=False: x.tanh())
+    base = tiny.model(family)
+    policy = tiny.policy(base)
+    assert policy.shared and not policy.lean and "stock layers" in caplog.text
+    assert_same_gradient(policy, tiny.stock(base, policy))
+
+
+def test_a_wrong_fused_kernel_gives_way_to_tiles(monkeypatch, caplog):
+    backward = block_attention.Fused.backward
+    monkeypatch.setattr(block_attention.Fused, "backward", lambda *args: [2 * grad for grad in backward(*args)])
+    base = tiny.model()
+    policy = tiny.policy(base)
+    assert policy.shared and not policy.fused_attention and "tiled attention" in caplog.text
+    assert_same_gradient(policy, tiny.stock(base, policy), PLANS[:1])
+
+
+def test_a_head_that_does_more_than_project_uses_the_models_own_logits(caplog):
+    base = tiny.model()
+    base.lm_head.register_forward_pre_hook(lambda _, args: (args[0] / 3,))
+    policy = tiny.policy(base)
+    assert policy.head is None and "full logits" in caplog.text
+    assert_same_gradient(policy, tiny.stock(base, policy), PLANS[:1])
+
+
+def test_embeddings_and_head_stay_16_bit_and_frozen():
+    policy = tiny.policy(tiny.model("qwen2"), nf4=True, dtype=torch.bfloat16)
+    assert {(p.dtype, p.requires_grad) for p in policy.model.parameters()} == {(torch.bfloat16, False)}
+    assert policy.head.weight is policy.model.get_input_embeddings().weight
+
+
 def test_tiled_attention_gradient_equals_naive(monkeypatch):
     monkeypatch.setattr(block_attention, "TILE_ELEMENTS", 200)
     base = tiny.model()
@@ -131,7 +163,9 @@ def test_dropout_is_off():
 
 def test_checkpointing_recomputes_and_is_undone():
     policy, calls = tiny.policy(), []
-    policy.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    first = policy.model.base_model.layers[0].self_attn.q_proj
+    product = first.product
+    first.product = lambda x: calls.append(1) or product(x)
     for layers, expected in ((2, 2), (0, 1)):
         calls.clear()
         accumulate(policy, make_samples(), Objective(beta=0), 1.0, Updating(10_000, 64, layers))

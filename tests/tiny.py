@@ -2,10 +2,12 @@
 
 import copy
 import json
+from pathlib import Path
 
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from grpo_lite.policy.adapter import LoraSpec
@@ -50,7 +52,6 @@ OTHERS = {
     "gemma3_text": COMMON | dict(head_dim=16, sliding_window=6, layer_types=["sliding_attention", "full_attention"]),
     "bloom": dict(vocab_size=VOCABULARY, hidden_size=64, n_layer=2, n_head=4, initializer_range=0.15),
     "lfm2": COMMON | dict(layer_types=["conv", "full_attention"]),
-    "roberta": COMMON | dict(is_decoder=True),
 }
 
 
@@ -140,3 +141,11 @@ eval: {{limit: 4}}
         encoding="utf-8",
     )
     return folder
+
+
+def adapter_of(run):
+    return torch.cat([t.flatten() for _, t in sorted(load_file(f"{run}/adapter/adapter_model.safetensors").items())])
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]

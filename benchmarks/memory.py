@@ -1,0 +1,107 @@
+"""The memory table: the plan against a count of live tensor bytes, and that count against a real step.
+
+python -m benchmarks.memory           # every row, on fake tensors; needs no GPU
+python -m benchmarks.memory --real    # a real, shortened step of the 1.5B shape on the CPU
+"""
+
+import argparse
+import dataclasses
+
+import psutil
+import torch
+import transformers
+
+from grpo_lite.engine import Engine
+from grpo_lite.memory.choices import GB
+from grpo_lite.memory.count import count_step, worst_requests
+from grpo_lite.memory.estimate import Workload
+from grpo_lite.memory.plan import Plan, make_plan
+from grpo_lite.memory.shape import read_shape
+from grpo_lite.objective import Objective
+from grpo_lite.optimizer import Optimizer
+from grpo_lite.policy.adapter import LoraSpec
+from grpo_lite.policy.build import assemble
+from grpo_lite.policy.source import skeleton
+from grpo_lite.rollout.groups import Sampling
+from grpo_lite.runtime import Runtime
+from grpo_lite.update import Sample
+
+ROWS = [("1.5B", 1024, 3), ("1.5B", 8192, 5), ("3B", 1024, 5), ("7B", 1024, 8)]
+# Qwen2.5: hidden size, MLP size, layers, heads, key heads, vocabulary.
+QWEN = {
+    "0.5B": (896, 4864, 24, 14, 2, 151936),
+    "1.5B": (1536, 8960, 28, 12, 2, 151936),
+    "3B": (2048, 11008, 36, 16, 2, 151936),
+    "7B": (3584, 18944, 28, 28, 4, 152064),
+}
+
+
+def qwen_config(size: str) -> transformers.Qwen2Config:
+    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+    return transformers.Qwen2Config(**dict(zip(names.split(), QWEN[size])), tie_word_embeddings=size != "7B")
+
+
+def row_plan(size: str, new_tokens: int, budget: float) -> Plan:
+    """For a card: NF4, rank 16, a reference pass, 4 prompts of 256 tokens x 8 completions."""
+    shape = read_shape(qwen_config(size), LoraSpec(), 256 + new_tokens)
+    return make_plan(Workload(shape, 2, True, 4, 8, 256, new_tokens, eval_rows=200), int(budget * GB), has_host=True)
+
+
+def random_engine(config, plan: Plan, runtime: Runtime) -> Engine:
+    chosen = plan.choices
+    policy = assemble(skeleton(config), runtime, LoraSpec(), plan.work.nf4, host_embeddings=chosen.host_embeddings)
+    return Engine(policy, chosen, Optimizer(policy.adapter, 0.0, 1.0, chosen.host_optimizer))
+
+
+def worst_step(engine: Engine, work: Workload, measure) -> None:
+    """A whole step with every completion at the cap. `measure(phase)` is called after each phase."""
+    groups = engine.sample(
+        worst_requests(work.prompts, work.prompt_tokens), Sampling(work.group_size, work.new_tokens, ())
+    )
+    measure("rollout")
+    weight = 1 / (work.prompts * work.group_size * work.new_tokens)
+    samples = [Sample(g.prompt, c, (-1.0) ** at, weight) for g in groups for at, c in enumerate(g.completions)]
+    engine.apply(engine.gradient(samples, Objective(), 1.0), 3e-5)
+    measure("update")
+
+
+def real_step() -> None:
+    """In fp32, since few CPUs have fast 16-bit products. Resident memory is taken over what the idle process holds."""
+    config, runtime = qwen_config("1.5B"), Runtime(torch.device("cpu"), torch.float32)
+    plan = make_plan(Workload(read_shape(config, LoraSpec(), 0), 4, True, 1, 8, 256, 16), 3 * GB, has_host=False)
+    update = dataclasses.replace(plan.choices.update, micro_batch_tokens=256 + 8 * 16)
+    plan = dataclasses.replace(plan, choices=dataclasses.replace(plan.choices, update=update))
+    counted = count_step(config, LoraSpec(), plan, runtime)
+    runtime.release(collect=True)
+    idle = psutil.Process().memory_info().rss
+
+    def measure(phase: str) -> None:
+        print(f"{phase}: counted {counted[phase] / GB:.3f} GB, measured {(runtime.peak_bytes() - idle) / GB:.3f} GB")
+        runtime.reset_peak()
+
+    engine = random_engine(config, plan, runtime)
+    runtime.release(collect=True)
+    runtime.reset_peak()
+    print(plan.choices, f"idle process {idle / GB:.2f} GB")
+    measure("resident")
+    worst_step(engine, plan.work, measure)
+
+
+def table() -> None:
+    print(
+        "| Shape | New tokens | Budget | Rollout: count, plan | Update: count, plan | Allowance | Count + allowance |"
+    )
+    for size, new_tokens, budget in ROWS:
+        plan = row_plan(size, new_tokens, budget)
+        counted = count_step(qwen_config(size), LoraSpec(), plan, Runtime(torch.device("cpu"), torch.bfloat16))
+        phases = " | ".join(f"{counted[p] / GB:.2f}, {plan.tensors(p) / GB:.2f}" for p in ("rollout", "update"))
+        total = (max(counted.values()) + plan.allowance) / GB
+        print(
+            f"| {size} | {new_tokens:,} | {budget} | {phases} | {plan.allowance / GB:.2f} | {total:.2f} |", plan.choices
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--real", action="store_true")
+    (real_step if parser.parse_args().real else table)()

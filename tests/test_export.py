@@ -1,0 +1,179 @@
+import errno
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from peft import PeftModel
+from safetensors.torch import load_file
+
+import tiny
+from grpo_lite.data.prompts import Prompter
+from grpo_lite.export import exporting, gguf_files, llama_cpp
+from grpo_lite.export.prompting import modelfile
+from grpo_lite.recipe.schema import Data
+
+pytestmark = pytest.mark.usefixtures("project")
+
+needs_llama_cpp = pytest.mark.skipif(not llama_cpp.find_server(), reason="llama.cpp's llama-server is not on the PATH")
+SYSTEM = 'Say "é" {{ x }}\nbriefly'
+PROMPTING = [f"data.system={SYSTEM}", "data.template=Q: {prompt}!", "data.max_prompt_tokens=128"]
+RENDERED = f"<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>user\nQ: Hi!<|im_end|>\n<|im_start|>assistant\n"
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture
+def train(cli):
+    def run(family="llama", *sets, **changes):
+        tiny.save_model("base", family, **changes)
+        cli("train", "recipe.yaml", "--out", "run", sets=["model.name=base", "runtime.device=cpu", *PROMPTING, *sets])
+
+    return run
+
+
+def gaps(text):
+    return [
+        tuple(map(float, pair)) for pair in re.findall(r"policy ([\d.]+) per token; .*? effect is (\d+\.\d+)", text)
+    ]
+
+
+@pytest.mark.parametrize("kind", ["adapter", "merged"])
+def test_the_cards_snippet_runs_and_carries_the_training_prompt(cli, train, kind):
+    train()
+    ((gap, effect),) = gaps(cli("export", "run", "--format", kind, "--out", "out").out)
+    assert gap < 0.01 and effect > 0.1
+    tokenizer = transformers.AutoTokenizer.from_pretrained("out")
+    assert tokenizer.apply_chat_template(HI, tokenize=False, add_generation_prompt=True) == RENDERED
+    manifest = json.loads(Path("out/grpo_lite.json").read_bytes())
+    assert (manifest["system"], manifest["stop_ids"], manifest["step"]) == (SYSTEM, [2], 4)
+    card = Path("out/README.md").read_text(encoding="utf-8")
+    assert "Held-out accuracy went" in card and "group_size: 4" in card
+    snippet = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
+    if kind == "adapter":
+        assert all(".lora_" in key for key in load_file("out/adapter_model.safetensors"))
+    else:
+        snippet = "import sys; sys.modules['peft'] = sys.modules['bitsandbytes'] = None\n" + snippet
+        assert "quantization_config" not in json.loads(Path("out/config.json").read_bytes())
+        assert {tensor.dtype for tensor in load_file("out/model.safetensors").values()} == {torch.float16}
+    done = subprocess.run([sys.executable, "-c", snippet], cwd="out", capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.strip(), done.stderr
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "gemma2", "phi3"])
+def test_merging_on_either_base(cli, train, family):
+    train(family, "data.chat=false")
+    ((near, effect),) = gaps(cli("export", "run", "--format", "merged", "--out", "seen").out)
+    ((far, _),) = gaps(cli("export", "run", "--format", "merged", "--base", "original", "--out", "original").out)
+    assert near < effect / 10 and far > 3 * near
+    stock = (
+        PeftModel.from_pretrained(tiny.model(family), "run/adapter", torch_device="cpu").merge_and_unload().state_dict()
+    )
+    for name, tensor in transformers.AutoModelForCausalLM.from_pretrained("original").state_dict().items():
+        torch.testing.assert_close(tensor, stock[name].to(tensor.dtype))
+
+
+def test_a_merge_that_did_nothing_cannot_pass(cli, train, monkeypatch):
+    train()
+    merge = exporting.Merge
+    monkeypatch.setattr(exporting, "Merge", lambda model, lora, *rest: merge(model, {}, *rest))
+    assert (
+        "does not behave like the trained model"
+        in cli("export", "run", "--format", "merged", "--out", "out", status=1).err
+    )
+    assert not list(Path().glob("*out*"))
+
+
+LLAMA_3 = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("llama", {"rope_parameters": LLAMA_3 | {"original_max_position_embeddings": 32}}), ("qwen2", {}), ("qwen3", {})],
+)
+def test_gguf_matches_in_llama_cpp(cli, train, family, changes):
+    train(family, **changes)
+    f16, q8, lora = gaps(cli("export", "run", "--format", "gguf", "--out", "out").out)
+    assert f16[0] < 0.02 and lora[0] < 0.02 and q8[0] < q8[1] / 3
+    assert sorted(os.listdir("out")) == [
+        "Modelfile",
+        "README.md",
+        "grpo_lite.json",
+        "lora.gguf",
+        "model-f16.gguf",
+        "model-q8_0.gguf",
+    ]
+    tokenizer, text = transformers.AutoTokenizer.from_pretrained("base"), "It's  12345 é✓\n\n the answer<|im_end|>"
+    with llama_cpp.serving(Path("out/model-f16.gguf"), 256) as server:
+        assert server.post("/apply-template", messages=HI)["prompt"] == RENDERED
+        assert server.tokenize(text) == tokenizer(text)["input_ids"]
+
+
+@needs_llama_cpp
+def test_unpermuted_llama_weights_are_caught(cli, train, monkeypatch):
+    train()
+    monkeypatch.setattr(gguf_files, "_in_rotary_order", lambda config, name, rows: rows)
+    assert "does not behave" in cli("export", "run", "--format", "gguf", "--out", "out", status=1).err
+
+
+def test_gguf_says_when_it_was_not_checked(cli, train, monkeypatch):
+    train()
+    monkeypatch.setattr(llama_cpp, "find_server", lambda: None)
+    assert "were not checked" in cli("export", "run", "--format", "gguf", "--out", "out").out
+
+
+def test_other_architectures_and_tokenizers_are_pointed_to_merged(cli, train):
+    train("gpt2")
+    assert "gpt2. Use --format merged" in cli("export", "run", "--format", "gguf", "--out", "out", status=2).err
+    tiny.save_model("base")
+    spec = json.loads(Path("base/tokenizer.json").read_bytes()) | {"pre_tokenizer": {"type": "Whitespace"}}
+    Path("base/tokenizer.json").write_text(json.dumps(spec), encoding="utf-8")
+    assert "another. Use --format merged" in cli("export", "run", "--format", "gguf", "--out", "out", status=2).err
+
+
+def test_modelfile():
+    assert modelfile(Prompter(tiny.tokenizer(), Data(train="x", system="Be {{ brief"), (0, 2)), "m.gguf", 100) == (
+        'FROM ./m.gguf\nTEMPLATE """{{ if .System }}<|im_start|>system\n{{ .System }}<|im_end|>\n<|im_start|>user\n'
+        '{{ else }}<|im_start|>system\nBe {{ "\\x7b\\x7b" }} brief<|im_end|>\n<|im_start|>user\n{{ end }}'
+        '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}<|im_end|>\n<|im_start|>assistant\n'
+        '{{ else if eq .Role "assistant" }}{{ .Content }}<|im_end|>\n<|im_start|>user\n{{ end }}{{ end }}"""\n'
+        'SYSTEM """Be {{ brief"""\nPARAMETER stop "<|endoftext|>"\nPARAMETER stop "<|im_end|>"\n'
+        "PARAMETER temperature 0\nPARAMETER repeat_penalty 1\nPARAMETER num_ctx 2048\n"
+    )
+
+
+def test_checkpoints_refusals_and_overwriting(cli, train, monkeypatch):
+    train()
+    cli("export", "run", "--checkpoint", "2", "--out", "out")
+    weights = Path("out/adapter_model.safetensors")
+    assert weights.read_bytes() == Path("run/checkpoints/step-000002", weights.name).read_bytes()
+    assert "--force" in cli("export", "run", "--out", "out", status=2).err
+    assert "step-000004" in cli("export", "run", "--checkpoint", "3", "--out", "new", status=2).err
+    assert "not a run folder" in cli("export", "base", "--out", "new", status=2).err
+    for source in ("run", "run/adapter", "base"):
+        assert "Choose another --out" in cli("export", "run", "--out", source, "--force", status=2).err
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    Path("out/notes.txt").touch()
+    before = sorted(os.listdir("out"))
+    with monkeypatch.context() as patch:
+        patch.setattr(exporting, "write_tokenizer", full)
+        assert "disk space" in cli("export", "run", "--format", "merged", "--out", "out", "--force", status=1).err
+    assert sorted(os.listdir("out")) == before
+    cli("export", "run", "--format", "merged", "--out", "out", "--force")
+    assert Path("out/notes.txt").exists() and Path("out/model.safetensors").exists() and not weights.exists()
+
+    shutil.move("base", "elsewhere")
+    assert "base model is missing" in cli("export", "run", "--out", "new", status=2).err
+    info = json.loads(Path("run/run.json").read_bytes())
+    Path("run/run.json").write_text(json.dumps(info | {"finished": False}), encoding="utf-8")
+    assert "unfinished" in cli("export", "run", "--out", "new", status=2).err
+    cli("export", "run", "--checkpoint", "last", "--out", "new", sets=["model.name=elsewhere"])

@@ -1,0 +1,131 @@
+"""Functions from a user's file, and the rubric that adds rewards up."""
+
+import json
+import math
+
+import pytest
+
+import tiny
+from grpo_lite.data.rows import Row
+from grpo_lite.recipe.schema import Reward
+from grpo_lite.rewards.rubric import Attempt, RewardError, Rubric
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def write(source, name="user.py"):
+    with open(name, "w", encoding="utf-8") as file:
+        file.write(source)
+
+
+def attempts(*texts, prompt="q"):
+    return [Attempt(Row("line 1", prompt, "4", {"level": 3, "answer": 4}), text, [5, 6]) for text in texts]
+
+
+def test_trl_style_functions_run_unchanged():
+    write("SHIFT = 100\n", "helper.py")
+    write(
+        """
+import asyncio, numpy
+from helper import SHIFT
+async def f(prompts, completions, completion_ids, level, answer, trainer_state, log_metric, log_extra, scale, **kwargs):
+    await asyncio.sleep(0)
+    print("noise on stdout")
+    log_metric("seen", len(prompts)); log_extra("x", level)
+    assert completion_ids[0] == [5, 6] and answer[0] == 4 and prompts[0][0]["role"] == "user"
+    return numpy.array([SHIFT + scale * len(c[0]["content"]) + n + trainer_state.global_step for c, n in zip(completions, level)])
+"""
+    )
+    with Rubric([Reward(name="user.py:f", weight=0.5, args={"scale": 10})], 8) as rubric:
+        scores = rubric.score(attempts("a", "bb", prompt=[{"role": "user", "content": "q"}]), 2, step=7)
+    assert (scores.parts, scores.totals, scores.metrics) == ({"f": [120, 130]}, [60, 65], {"rewards/f/seen": 2})
+
+
+def test_trls_own_reward_functions_run_on_a_plain_table(cli):
+    pytest.importorskip("trl")
+    write("from trl.rewards import think_format_reward\n")
+    printed = cli("check", "recipe.yaml", sets=["rewards=[numeric_answer, think_format, user.py:think_format_reward]"])
+    assert "expects chat messages" in printed.err
+    assert printed.out.splitlines()[-1].split() == ["think_format_reward", "1", "1.00", "0.00"]
+
+
+def test_none_is_neither_prize_nor_penalty():
+    write("def f(completions, **_):\n    return [1, None, 3, float('nan'), None, None]\n")
+    with Rubric([Reward(name="user.py:f")], 8) as rubric:
+        assert list(map(math.isnan, rubric.score(attempts(*"444444"), 3, 0).totals)) == [0, 1, 0, 1, 1, 1]
+    with Rubric([Reward(name="user.py:f"), Reward(name="numeric_answer", weight=10)], 8) as rubric:
+        assert rubric.score(attempts(*"444454"), 3, 0).totals == [11, 12, 13, 10, 0, 10]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def f(completions, **_): return [1.0]", "Reward f returned 1 score for 8 completions"),
+        ("def f(completions, **_): return 1.0", "Reward f returned 1.0 for 8 completions"),
+        ("def f(completions, **_): return ['1'] * len(completions)", "Reward f returned '1'"),
+        ("def f(completions, **_): return [1e999] * len(completions)", "Reward f returned inf"),
+        ("def f(completions): return []", "**kwargs"),
+        ("def f(**_):\n    1 / 0", "Reward f failed: ZeroDivisionError: division by zero (user.py, line 2)"),
+        ("import os\ndef f(**_): os._exit(3)", "Reward f failed: its process ended with status 3"),
+        ("def f(**_):\n    while True: pass", "Reward f took over 1 s"),
+        ("def f(:", "Reward f cannot be loaded: SyntaxError"),
+        ("def ff(): pass", "Did you mean 'ff'"),
+    ],
+)
+def test_faults_are_named_before_weights_load(cli, no_weights, source, message):
+    write(source)
+    assert message in cli("train", "recipe.yaml", sets=["rewards=[{name: user.py:f, timeout: 1}]"], status=2).err
+
+
+@pytest.mark.parametrize(
+    ("rewards", "message"),
+    [
+        ("[numeric]", "Did you mean 'numeric_answer'"),
+        ("[regex]", "needs args.pattern"),
+        ("[{name: regex, args: {pattern: '('}}]", "not a regular expression"),
+        ("[{name: numeric_answer, args: {strikt: true}}]", "Did you mean 'strict'"),
+        ("[{name: answer_format, args: {marker: box}}]", "'boxed'"),
+        ("[gone.py:f]", "gone.py does not exist"),
+        ("[countdown]", "no column"),
+    ],
+)
+def test_bad_reward_settings(cli, rewards, message):
+    assert message in cli("check", "recipe.yaml", sets=[f"rewards={rewards}"], status=2).err
+
+
+def test_a_hang_is_killed_and_counted_and_three_in_a_row_stop():
+    write("import time\ndef f(completions, **_):\n    time.sleep(int(completions[0]))\n    return [1, 2]")
+    with Rubric([Reward(name="user.py:f", timeout=1)], 8) as rubric:
+        hung = rubric.score(attempts("999", ""), 2, 0)
+        assert hung.parts == {"f": [None, None]} and hung.metrics == {"rewards/f/timeouts": 1}
+        assert rubric.score(attempts("0", ""), 2, 0).totals == [1, 2]
+        with pytest.raises(RewardError, match="Reward f took over 1 s 3 times"):
+            for _ in range(3):
+                rubric.score(attempts("999", ""), 2, 0)
+
+
+def test_a_crash_in_mid_run_loses_no_training(cli):
+    source = "def f(completions, trainer_state, **_):\n    assert trainer_state.global_step != %d\n    return list(map(len, completions))"
+    sets = ["rewards=[user.py:f]", "eval.limit=0"]
+    write(source % 3)
+    printed = cli("train", "recipe.yaml", "--out", "run", sets=sets, status=1)
+    assert "Reward f failed" in printed.err and "Step 3 is saved" in printed.err
+    write(source % -1)
+    cli("train", "recipe.yaml", "--out", "run", "--resume", sets=sets)
+    cli("train", "recipe.yaml", "--out", "whole", sets=sets)
+    assert tiny.adapter_of("run").equal(tiny.adapter_of("whole"))
+
+
+def test_a_template_that_opens_think_can_earn_the_format_reward(cli, monkeypatch):
+    from grpo_lite.data.prompts import Prompter
+
+    monkeypatch.setattr(Prompter, "decode", lambda *_: "work</think>4")
+    sets = [
+        "rewards=[{name: think_format, args: {answer_tags: false}}]",
+        "train.steps=1",
+        "eval.limit=0",
+        "data.chat=false",
+    ]
+    for name, template, reward in (("opened", "{prompt}<think>\n", 1), ("plain", "{prompt}", 0)):
+        cli("train", "recipe.yaml", "--out", name, sets=[*sets, f"data.template={json.dumps(template)}"])
+        assert tiny.lines(f"{name}/metrics.jsonl")[0]["reward"] == reward
