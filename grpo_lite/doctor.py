@@ -28,7 +28,7 @@ from grpo_lite.runtime import Runtime
 from grpo_lite.update import Sample, accumulate
 
 PACKAGES = ("torch", "triton", "transformers", "peft", "bitsandbytes", "datasets")
-PROMPTS = list(range(10, 45)), list(range(10, 30)) + [7, 8]
+PROMPTS = list(range(10, 95)), list(range(10, 80)) + [7, 8]
 
 
 def diagnose(runtime: Runtime) -> dict[str, Any]:
@@ -122,7 +122,7 @@ def _gradient(policy: Policy) -> str | None:
         accumulate(policy, samples, Objective(beta=0), 1.0, plan)
         return policy.adapter.grad.clone()
 
-    ours = [gradient(True, Updating(1000, 16, 0)), gradient(True, Updating(50, 16, 2, host_activations=True))]
+    ours = [gradient(True, Updating(1000, 16, 0)), gradient(True, Updating(120, 16, 2, host_activations=True))]
     return build.disagreement(ours, [gradient(False, Updating(0, 64, 0))] * 2, policy.runtime.dtype, layers=4)
 
 

@@ -55,7 +55,7 @@ class Runtime:
             gc.collect()
         if self.cuda:
             torch.cuda.empty_cache()
-        elif platform.libc_ver()[0] == "glibc":
+        elif collect and platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)
 
     def reset_peak(self) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 from grpo_kernels import k3_triton, logprobs_triton, loss_triton
@@ -37,7 +38,7 @@ def main(capability):
         source = ASTSource(kernel, signature, constants, {(at,): [["tt.divisibility", 16]] for at in divisible})
         compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options={"num_warps": warps})
         ptx = compiled.asm["ptx"]
-        tool = getattr(triton.knobs.nvidia, "ptxas_blackwell" if capability >= 100 else "ptxas").path
+        tool = get_ptxas(capability).path
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "k.ptx").write_text(ptx, encoding="utf-8")
             command = [tool, "-v", "--gpu-name", re.search(r"\.target (\w+)", ptx)[1], "k.ptx"]

@@ -103,7 +103,8 @@ def test_each_warning_fires_on_a_run_with_its_fault(cli, project, monkeypatch, s
     )
     if kind == "gap":
         choose = decoder.choose
-        monkeypatch.setattr(decoder, "choose", lambda logits, *rest: choose(2 * logits, *rest))
+        # Only at the run's own temperature, or the start-up check would catch it first.
+        monkeypatch.setattr(decoder, "choose", lambda z, u, how: choose(z * (2 if how.temperature == 1 else 1), u, how))
     printed = cli(
         "train", "recipe.yaml", "--out", "run", sets=["train.steps=11", "eval.limit=0", "train.save_every=0", *sets]
     )

@@ -86,11 +86,12 @@ def test_huge_logits_and_banned_tokens_stay_finite(backend):
 
 @backends
 def test_tokens_times_vocabulary_never_exists(backend):
-    hidden, weight = torch.randn(256, 8, device=DEVICE, requires_grad=True), torch.randn(4096, 8, device=DEVICE)
-    targets, chunk = torch.zeros(256, dtype=torch.long, device=DEVICE), 32 * 4096 * 4
+    hidden, weight = torch.randn(512, 8, device=DEVICE, requires_grad=True), torch.randn(4096, 8, device=DEVICE)
+    targets, chunk = torch.zeros(512, dtype=torch.long, device=DEVICE), 32 * 4096 * 4
     with LiveBytes(DEVICE) as count:
         token_logprobs(hidden, weight, targets, backend=backend, chunk_size=32)[0].sum().backward()
-    assert chunk <= count.peak < 1.4 * chunk
+    interpreted = backend == "triton" and DEVICE == "cpu"  # which copies a kernel's arguments
+    assert chunk <= count.peak < (4.1 if interpreted else 1.4) * chunk
 
 
 @needs_triton

@@ -42,7 +42,7 @@ def test_each_promised_row_fits_by_count_and_the_plan_is_close_above_it(size, ne
     plan = row_plan(size, new_tokens, budget)
     counted = count_step(qwen_config(size), LoraSpec(), plan, HALF)
     assert plan.allowance >= 0.6 * GB and max(counted.values()) + plan.allowance <= budget * GB
-    assert all(counted[phase] <= plan.tensors(phase) for phase in plan.phases)
+    assert {phase: counted[phase] for phase in plan.phases if counted[phase] > plan.tensors(phase)} == {}
     assert all(plan.tensors(phase) <= 1.15 * counted[phase] for phase in ("rollout", "update"))
     assert counted["after rollout"] == counted["after update"] == counted["resident"]
 
@@ -70,7 +70,7 @@ def test_the_count_on_fake_tensors_equals_the_count_on_real_ones():
 
 
 def test_spare_memory_buys_speed_and_host_memory_comes_last():
-    plans = {budget: row_plan("7B", 1024, budget) for budget in (5, 5.9, 6.7, 8, 24)}
+    plans = {budget: row_plan("7B", 1024, budget) for budget in (5, 5.9, 7.2, 8, 24)}
     assert [plan.fits for plan in plans.values()] == [False, True, True, True, True]
     assert all(plan.peak <= plan.budget for plan in plans.values() if plan.fits)
     assert [plan.choices.host_embeddings for plan in plans.values()] == [True, True, False, False, False]

@@ -15,7 +15,7 @@ from grpo_lite.rollout.groups import Completion
 from grpo_lite.update import Sample, accumulate, micro_batches
 
 TEMPERATURE, BETA = 0.7, 0.3
-PLANS = [Updating(10_000, 512, 0), Updating(45, 7, 2), Updating(30, 3, 1, host_activations=True), Updating(0, 16, 2)]
+PLANS = [Updating(10_000, 512, 0), Updating(176, 7, 2), Updating(85, 3, 1, host_activations=True), Updating(0, 16, 2)]
 
 
 def make_samples():
@@ -24,7 +24,7 @@ def make_samples():
     def ids(count):
         return [rng.randrange(3, tiny.VOCABULARY) for _ in range(count)]
 
-    prefix = [*ids(4), 2, *ids(5)]  # the stop id inside a prompt stays attended
+    prefix = [*ids(4), 2, *ids(60)]  # the stop id inside a prompt stays attended
     prompts = [prefix + ids(6), prefix + ids(1), ids(1), ids(2)]
     lengths = [[1, 2, 9, 20], [3, 5], [4, 1], [6, 2]]
     return [
@@ -173,13 +173,13 @@ def test_checkpointing_recomputes_and_is_undone():
 
 
 def test_each_prompt_and_the_common_prefix_go_through_once_without_padding():
-    prefix = list(range(100, 110))
+    prefix = list(range(100, 170))
     packed = pack_groups([([*prefix, 1, 2, 3], [[4, 5], [6]]), ([*prefix, 7, 8], [[9, 10, 11]])])
     assert packed.ids == [*prefix, 1, 2, 3, 4, 3, 7, 8, 9, 10]
-    assert packed.positions == [*range(10), 10, 11, 12, 13, 12, 10, 11, 12, 13]
+    assert packed.positions == [*range(70), 70, 71, 72, 73, 72, 70, 71, 72, 73]
 
 
-@pytest.mark.parametrize("limit", [0, 20, 36, 50, 1000])
+@pytest.mark.parametrize("limit", [0, 20, 85, 176, 1000])
 def test_micro_batches_keep_to_their_tokens(limit):
     samples = make_samples()
     batches = list(micro_batches(samples, limit))

@@ -46,7 +46,12 @@ class Server:
     def logprob(self, context: Sequence[int], token: int) -> float:
         """The bias forces the token; the reported log-prob is from before the bias. NaN where none is reported."""
         options = {"n_predict": 1, "n_probs": 1, "temperature": 0, "logit_bias": [[token, 1000.0]]}
-        reported = self.post("/completion", prompt=list(context), **options).get("completion_probabilities")
+        try:
+            reported = self.post("/completion", prompt=list(context), **options).get("completion_probabilities")
+        except RunError as error:
+            if "Failed to parse" not in str(error):  # what it says of a token that is part of a character
+                raise
+            reported = None
         return reported[0]["logprob"] if reported and reported[0]["id"] == token else float("nan")
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from grpo_lite.memory.plan import Plan
 from grpo_lite.objective import Objective
@@ -33,14 +32,13 @@ class LiveBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.is_view and any(
-            tensor.untyped_storage() is args[0].untyped_storage() for tensor in tree_leaves(result)
-        ):
-            return result
-        for tensor in tree_leaves(result):
+        # Views and in-place results are not new. Most return their first argument's storage.
+        first = args[0].untyped_storage() if args and isinstance(args[0], torch.Tensor) else None
+        for tensor in result if isinstance(result, list | tuple) else (result,):
             if isinstance(tensor, torch.Tensor) and tensor.device.type == self.device:
                 storage = tensor.untyped_storage()
-                if id(storage) not in self._known:
+                fresh = storage is not first or func is torch.ops.aten.lift_fresh.default
+                if fresh and id(storage) not in self._known:
                     self._known.add(id(storage))
                     self.live += storage.nbytes()
                     self.peak = max(self.peak, self.live)

@@ -65,7 +65,7 @@ class Workload:
         scores = 4 * s.heads * (3 * plan.width * (prompt + new) + 2 * seats * prompt)
         widened_keys = 4 * s.key * max(plan.width * min(new, 2048), prompts * prompt) if b < 4 else 0
         logits = plan.width * s.vocabulary * 4 * (9 if self.sorts else 3)
-        per_token = 3 * s.mlp * b + 4 * s.hidden * b + 8 * s.query
+        per_token = max(3, s.mlp_saved) * s.mlp * b + 4 * s.hidden * b + 8 * s.query
         making_copy = 2 * max(s.linears) * b if plan.copy_bytes else 0
         return {
             "KV cache": cache + plan.width * 64 * (self.new_tokens + 1),  # and the token buffers, checked copies too

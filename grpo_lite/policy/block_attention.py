@@ -59,7 +59,8 @@ class Fused:
 
 
 def _per_query_head(q: Tensor, *keys_or_values: Tensor) -> list[Tensor]:
-    repeats = q.shape[1] // keys_or_values[0].shape[1]
+    """The CUDA kernel wants a key head for every query head; the CPU's shares them itself."""
+    repeats = 1 if q.device.type == "cpu" else q.shape[1] // keys_or_values[0].shape[1]
     return [x[:, :, None].expand(-1, -1, repeats, -1).flatten(1, 2) for x in keys_or_values]
 
 

@@ -24,7 +24,10 @@ class Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N,H] -> [N,V] in fp32; for sampling, where N is the number of running completions."""
-        product = matmul_fp32(hidden.to(self.weight.dtype), self.weight.t())
+        if self.weight.dtype == torch.float32:  # for a few rows, BLAS is faster with the large operand first
+            product = (self.weight @ hidden.t()).t().contiguous()
+        else:
+            product = matmul_fp32(hidden.to(self.weight.dtype), self.weight.t())
         return self.finish(product if self.bias is None else product.add_(self.bias))
 
     def logprobs(

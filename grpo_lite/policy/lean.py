@@ -42,11 +42,15 @@ class _Siblings:
             for layer, columns in zip(self.layers, self.joined[0].split(self.sizes, dim=1)):
                 layer.copy = columns
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
-        if self.joined is None:
-            return tuple(layer.rows(x) for layer in self.layers)
+    def together(self, x: Tensor) -> Tensor:
+        assert self.joined
         weight, bias = self.joined
-        return (x @ weight if bias is None else torch.addmm(bias, x, weight)).split_with_sizes(self.sizes, dim=1)
+        return x @ weight if bias is None else torch.addmm(bias, x, weight)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
+        if self.joined:
+            return self.together(x).split_with_sizes(self.sizes, dim=1)
+        return tuple(layer.rows(x) for layer in self.layers)
 
 
 class LeanLayer(nn.Module):
@@ -65,19 +69,26 @@ class LeanLayer(nn.Module):
 
     def forward(self, hidden: Tensor, *, cos: Tensor, sin: Tensor, attender: Attender) -> Tensor:
         """[N,H] -> [N,H]."""
-        hidden = hidden + self.outputs[0].rows(self._attend(_norm(hidden, self.norms[0]), cos, sin, attender))
+        out, down = self.outputs
+        hidden = out.add_to(hidden, self._attend(_norm(hidden, self.norms[0]), cos, sin, attender))
         gate, up = self.gate_up(_norm(hidden, self.norms[1]))
-        down = self.outputs[1]
         if not torch.is_grad_enabled():
-            return hidden.add_(down.rows(silu(gate, inplace=True).mul_(up)))
+            return down.add_to(hidden, silu(gate, inplace=True).mul_(up))
         return hidden + (_GatedDown.apply(gate, up, *down.pair, down) if down.pair else down.rows(silu(gate) * up))
 
     def _attend(self, x: Tensor, cos: Tensor, sin: Tensor, attender: Attender) -> Tensor:
-        size = self.head_size
-        q, k, v = (part.view(part.shape[0], -1, size) for part in self.qkv(x))
-        if self.head_norms:
-            q, k = map(_norm, (q, k), self.head_norms)
-        q, k = (torch.addcmul(part * cos, part.roll(size // 2, -1), sin) for part in (q, k))
+        rows, size = x.shape[0], self.head_size
+
+        def rotated(heads: Tensor) -> Tensor:
+            return heads.roll(size // 2, -1).mul_(sin).addcmul_(heads, cos)
+
+        if self.qkv.joined and not self.head_norms:  # q and k lie side by side, and turn together
+            heads = [width // size for width in self.qkv.sizes]
+            qk, v = self.qkv.together(x).view(rows, -1, size).split_with_sizes([heads[0] + heads[1], heads[2]], 1)
+            q, k = rotated(qk).split_with_sizes(heads[:2], 1)
+        else:
+            q, k, v = (part.view(rows, -1, size) for part in self.qkv(x))
+            q, k = map(rotated, map(_norm, (q, k), self.head_norms) if self.head_norms else (q, k))
         return attender.attend(self.index, q, k, v, self.scoring).flatten(1)
 
 
@@ -98,7 +109,7 @@ class _GatedDown(torch.autograd.Function):
         d_product, d_a, d_b = adapter_gradients(d_out, activated * up, *saved, layer=ctx.layer)
         assert d_product is not None
         d_up = activated.mul_(d_product)
-        return torch.ops.aten.silu_backward(d_product.mul_(up), gate), d_up, d_a, d_b, None
+        return torch.ops.aten.silu_backward(d_product.mul_(up), gate, grad_input=d_product), d_up, d_a, d_b, None
 
 
 class LeanDecoder:

@@ -67,6 +67,14 @@ class AdaptedLinear(nn.Module):
             return self.product(x)
         return _Lora.apply(x, *self.pair, self) if torch.is_grad_enabled() else with_adapter(x, *self.pair, self)[0]
 
+    def add_to(self, total: Tensor, x: Tensor) -> Tensor:
+        """`total + rows(x)`; without gradients it is in place, and with a merged copy one operator."""
+        if torch.is_grad_enabled():
+            return total + self.rows(x)
+        if self.copy is not None and self.pair is None and self.bias is None:
+            return total.addmm_(x, self.copy)
+        return total.add_(self.rows(x))
+
     def forward(self, x: Tensor) -> Tensor:
         return self.rows(x.reshape(-1, self.in_features).to(self.dtype)).view(*x.shape[:-1], self.out_features)
 

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 Tokens = Sequence[int]
 
-MIN_PREFIX = 8  # a shorter common prefix saves less than its own attention call costs
+# A shorter common prefix saves less than it costs: in a rollout a pass of its own, in the update
+# an attention call in every layer.
+MIN_ROLLOUT_PREFIX, MIN_UPDATE_PREFIX = 8, 64
 
 
 class Block(NamedTuple):
@@ -53,10 +55,10 @@ def pack(root: Branch) -> Packed:
     return packed
 
 
-def common_prefix(sequences: Sequence[Tokens]) -> list[int]:
+def common_prefix(sequences: Sequence[Tokens], at_least: int) -> list[int]:
     lists: Any = [list(tokens) for tokens in sequences]
     shared = os.path.commonprefix(lists)  # noqa: RUF071 - token lists, not paths
-    return list(shared) if len(lists) > 1 and len(shared) >= MIN_PREFIX else []
+    return list(shared) if len(lists) > 1 and len(shared) >= at_least else []
 
 
 def pack_groups(groups: Sequence[tuple[Tokens, Sequence[Tokens]]]) -> Packed:
@@ -65,7 +67,7 @@ def pack_groups(groups: Sequence[tuple[Tokens, Sequence[Tokens]]]) -> Packed:
     A prompt's last token opens each of its completions, so that leaf i has one hidden state per
     token of completion i: the state that predicts it.
     """
-    prefix = common_prefix([prompt[:-1] for prompt, _ in groups])
+    prefix = common_prefix([prompt[:-1] for prompt, _ in groups], MIN_UPDATE_PREFIX)
     branches = [
         Branch(prompt[len(prefix) : -1], [Branch([prompt[-1], *tokens[:-1]]) for tokens in completions])
         for prompt, completions in groups

@@ -106,8 +106,8 @@ def _apply(raw: dict[str, Any], override: str) -> None:
             holder[at] = value
             return
         inner = holder[at] if isinstance(holder, list) else holder.get(at)
-        if isinstance(inner, str) and parts[0] == "data":
-            inner = {"path": inner}
+        if isinstance(inner, str) and parts[0] in ("data", "rewards"):  # the short forms
+            inner = {"path" if parts[0] == "data" else "name": inner}
         holder[at] = copy.copy(inner) if isinstance(inner, dict | list) else {}  # an alias may share it
         holder = holder[at]
 

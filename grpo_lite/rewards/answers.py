@@ -63,10 +63,12 @@ def marked_answers(text: str, numeric: bool = False, marker: Marker = "any") -> 
         if kind == "hash":
             line = _HASH_LINE.match(text, start, start + MAX_ANSWER)
             assert line
-            if _OPENING.search(line[1]) or not (_STARTS_WITH_NUMBER.match(line[1]) if numeric else len(opening[0]) > 3):
+            content = _OPENING.split(line[1], maxsplit=1)[0]
+            wraps_another = content != line[1] and not any(map(str.isdigit, content))
+            if wraps_another or not (_STARTS_WITH_NUMBER.match(content) if numeric else len(opening[0]) > 3):
                 at = start
                 continue
-            content, at = line[1], line.end()
+            at = line.start(1) + len(content)
         else:
             end = _closing_brace(text, start) if kind == "boxed" else text.find("</answer>", start)
             if end < 0:

@@ -19,6 +19,7 @@ class KVCache:
     length: int
     prompts: dict[int, list[Tensor]] = field(default_factory=dict)
     own: dict[int, list[Tensor]] = field(default_factory=dict)
+    _views: dict[int, tuple[tuple[int, int], list[Tensor], list[Tensor]]] = field(default_factory=dict)
 
     def reserve(self, layer: int, k: Tensor, v: Tensor) -> None:
         if layer not in self.own:
@@ -27,6 +28,14 @@ class KVCache:
                 [x.new_zeros((rows, x.shape[1], length, x.shape[2])) for x in (k, v)]
                 for rows, length in ((self.prompt_slots, self.prompt_length), (self.slots, self.length))
             )
+
+    def views(self, layer: int, width: int, span: int) -> tuple[list[Tensor], list[Tensor]]:
+        """The first slots' buffers to write to; and own and prompt keys (transposed) and values as matrix batches."""
+        if self._views.get(layer, (None,))[0] != (width, span):
+            own = [buffer[:width, :, :span] for buffer in self.own[layer]]
+            own_k, own_v, prompt_k, prompt_v = (x.flatten(0, 1) for x in (*own, *self.prompts[layer]))
+            self._views[layer] = (width, span), own, [own_k.mT, own_v, prompt_k.mT, prompt_v]
+        return self._views[layer][1:]
 
     def move(self, source: int, target: int, length: int) -> None:
         for pair in self.own.values():
@@ -45,35 +54,35 @@ class StepAttention:
         self, cache: KVCache, seat: Tensor, occupant: Tensor, prompt_length: Tensor, cursor: Tensor, span: int
     ) -> None:
         self.cache, self.seat, self.occupant = cache, seat, occupant
-        self.prompt_length, self.cursor, self.span = prompt_length, cursor, span
+        self.prompt_length, self.cursor, self.span = prompt_length, cursor.view(-1, 1, 1, 1), span
         self._routes: dict[int, tuple[Tensor, Tensor]] = {}
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         cache, (width, heads, _) = self.cache, k.shape
         cache.reserve(layer, k, v)
-        for buffer, new in zip(cache.own[layer], (k, v)):
-            place = self.cursor.view(-1, 1, 1, 1).expand(-1, heads, 1, new.shape[2])
-            buffer[:width].scatter_(2, place, new[:, :, None])
-        own_k, own_v = (x[:width, :, : self.span].flatten(0, 1) for x in cache.own[layer])
-        prompt_k, prompt_v = (x.flatten(0, 1) for x in cache.prompts[layer])
+        own, (own_k, own_v, prompt_k, prompt_v) = cache.views(layer, width, self.span)
+        for buffer, new in zip(own, (k, v)):
+            new = new.unsqueeze(2)
+            buffer.scatter_(2, self.cursor.expand_as(new), new)
         to_seats, to_slots = self._route(heads)
         q = q.reshape(width * heads, -1, q.shape[2])  # [slot x key head, query heads per key head, D]
 
         def seated(x: Tensor) -> Tensor:
-            return x.index_select(0, to_seats).view(len(prompt_k), -1, x.shape[2])
+            return x.index_select(0, to_seats).view(prompt_k.shape[0], -1, x.shape[2])
 
         def unseated(x: Tensor) -> Tensor:
             return x.view(-1, q.shape[1], x.shape[2]).index_select(0, to_slots)
 
-        scores = torch.cat((unseated(matmul_fp32(seated(q), prompt_k.mT)), matmul_fp32(q, own_k.mT)), dim=-1)
+        scores = torch.cat((unseated(matmul_fp32(seated(q), prompt_k)), matmul_fp32(q, own_k)), dim=-1)
         scale = scoring.scale
         if scoring.softcap:
             scores, scale = scores.mul_(scale / scoring.softcap).tanh_(), scoring.softcap
         scores = torch.add(self._mask(scoring.window), scores.view(width, -1, scores.shape[2]), alpha=scale)
-        p = scores.softmax(-1).to(q.dtype).view(len(q), q.shape[1], -1)
-        out = unseated(torch.bmm(seated(p[..., : cache.prompt_length]), prompt_v))
-        return out.baddbmm_(p[..., cache.prompt_length :], own_v).view(width, -1, v.shape[2])
+        p = scores.softmax(-1).to(q.dtype).view(*q.shape[:2], -1)
+        on_prompt, on_own = p.split_with_sizes([cache.prompt_length, self.span], -1)
+        out = unseated(torch.bmm(seated(on_prompt), prompt_v))
+        return out.baddbmm_(on_own, own_v).view(width, -1, v.shape[2])
 
     def _route(self, heads: int) -> tuple[Tensor, Tensor]:
         """Row numbers between the orders (slot, head) and (prompt, head, seat)."""
@@ -90,7 +99,7 @@ class StepAttention:
             in_prompt, in_own = (
                 torch.arange(n, device=self.seat.device) for n in (self.cache.prompt_length, self.span)
             )
-            cursor, length = self.cursor[:, None], self.prompt_length[:, None]
+            cursor, length = self.cursor[:, 0, 0], self.prompt_length[:, None]
             to_prompt = torch.where(in_prompt < length, length + cursor - in_prompt, -1)
             distance = torch.cat((to_prompt, cursor - in_own), dim=-1)
             hidden = (distance < 0) | (distance >= window) if window else distance < 0

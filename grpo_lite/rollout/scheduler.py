@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from grpo_lite.memory.choices import Decoding, padded
-from grpo_lite.policy.packing import common_prefix
+from grpo_lite.policy.packing import MIN_ROLLOUT_PREFIX, common_prefix
 from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.graphs import Stepper
 from grpo_lite.rollout.groups import Completion, Request
@@ -30,7 +30,7 @@ class Scheduler:
         self.running: dict[int, _Running] = {}  # by slot
         self.homes: dict[int, int] = {}  # the prompt slot of each request in progress
         self.finished: list[dict[int, Completion]] = [{} for _ in requests]
-        self.prefix = common_prefix([request.prompt[:-1] for request in requests])
+        self.prefix = common_prefix([request.prompt[:-1] for request in requests], MIN_ROLLOUT_PREFIX)
 
     def run(self) -> list[list[Completion]]:
         decoder, stepper = self.decoder, Stepper(self.decoder)

@@ -13,8 +13,6 @@ def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
     """
     product = torch.mm if a.ndim == 2 else torch.bmm
     if a.dtype in (torch.float32, torch.float64):
-        if a.ndim == 2 and len(a) <= 32 and b.stride(0) == 1 and a.device.type == "cpu":
-            return (b.t() @ a.t()).t().contiguous()  # twice as fast in MKL for a few rows
         return product(a, b)
     if a.device.type != "cpu":
         return product(a, b, out_dtype=torch.float32)
