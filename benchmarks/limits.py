@@ -1,28 +1,17 @@
 """What the hardware allows, and what a decoded token costs on any hardware."""
 
-import statistics
-
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.timing import seconds
 from grpo_lite import Recipe, loading
 from grpo_lite.memory.shape import read_shape
 from grpo_lite.policy.adapter import LoraSpec
 from grpo_lite.preflight import read_model_files
 from grpo_lite.rollout.groups import Request, Sampling
 from grpo_lite.runtime import Runtime
-
-
-def seconds(runtime: Runtime, work, repeats: int = 5) -> float:
-    """The median, after one run to warm up."""
-    times = []
-    for _ in range(repeats + 1):
-        start = runtime.clock()
-        work()
-        times.append(runtime.clock() - start)
-    return statistics.median(times[1:])
 
 
 def machine_limits(runtime: Runtime) -> dict:

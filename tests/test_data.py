@@ -2,9 +2,9 @@ import json
 import re
 
 import pytest
+import tiny
 from tokenizers import processors
 
-import tiny
 from grpo_lite import InputError
 from grpo_lite.data import sources, tasks
 from grpo_lite.data.dataset import build_dataset, read_splits

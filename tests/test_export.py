@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 import transformers
 from peft import PeftModel
 from safetensors.torch import load_file
 
-import tiny
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.export import exporting, gguf_files, llama_cpp
 from grpo_lite.export.prompting import modelfile

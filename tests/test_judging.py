@@ -5,8 +5,8 @@ import random
 from pathlib import Path
 
 import pytest
-
 import tiny
+
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.rollout import decoder
 from grpo_lite.run import gain

@@ -7,10 +7,10 @@ import math
 import types
 
 import pytest
+import tiny
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-import tiny
 from benchmarks.memory import ROWS, qwen_config, row_plan
 from grpo_kernels import backend
 from grpo_lite import InputError, RunError, engine, runtime, update

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import safetensors
+import tiny
 import torch
 
-import tiny
 from grpo_lite.engine import Engine
 from grpo_lite.run import checkpoints
 from grpo_lite.run.folder import RunFolder

@@ -7,12 +7,12 @@ from fractions import Fraction
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tiny
 from grpo_lite import InputError, rewards
 from grpo_lite.rewards.catalogue import checked_args
 

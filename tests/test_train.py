@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 
 import grpo_lite
-import tiny
 from grpo_lite.recipe import builtin_recipes
 from grpo_lite.run.health import mean
 

@@ -1,9 +1,9 @@
 """A real GRPOTrainer samples and scores a batch; its advantages, loss and adapter gradient are compared with ours."""
 
 import pytest
+import tiny
 import torch
 
-import tiny
 from grpo_lite.memory.choices import Updating
 from grpo_lite.objective import Objective
 from grpo_lite.recipe.schema import Loss

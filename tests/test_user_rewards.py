@@ -4,8 +4,8 @@ import json
 import math
 
 import pytest
-
 import tiny
+
 from grpo_lite.data.rows import Row
 from grpo_lite.recipe.schema import Reward
 from grpo_lite.rewards.rubric import Attempt, RewardError, Rubric

@@ -70,7 +70,9 @@ def make_yardstick(folder: RunFolder, recipe: Recipe, step: int, config: Any, pr
     probes = []
     for entry in list(latest.values())[-PROMPTS:]:
         prompt = entry["prompt"]
-        completion = prompter.tokenizer(entry["completion"].replace("\ufffd", "?"), add_special_tokens=False)["input_ids"]
+        completion = prompter.tokenizer(entry["completion"].replace("\ufffd", "?"), add_special_tokens=False)[
+            "input_ids"
+        ]
         messages, rendered = (
             [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt,
             prompter.render(prompt),
