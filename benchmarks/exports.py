@@ -39,9 +39,8 @@ def main(run: Path) -> None:
             f"{name}: {sum(numeric_answer(replies, [e.row.answer for e in examples])) / len(examples):.0%}", flush=True
         )
 
-    print(
-        f"trained policy: {json.loads((run / 'eval.json').read_bytes())['after']['accuracy']:.0%} of {len(examples)} rows"
-    )
+    trained = json.loads((run / "eval.json").read_bytes())["after"]["accuracy"]
+    print(f"trained policy: {trained:.0%} of {len(examples)} rows")
     for kind, original in (("adapter", False), ("merged", False), ("merged", True), ("gguf", False)):
         with tempfile.TemporaryDirectory() as scratch:
             print(*export_run(run, out := Path(scratch, "out"), kind, original_base=original)[:-1], sep="\n")

@@ -42,9 +42,10 @@ def compare_kernels(runtime: Runtime, tokens: int, width: int, vocabulary: int) 
         return grpo_token_loss(logp, logp, reference, advantages, mask, beta=BETA, backend=backend)[0].mean()
 
     def trl_chunked():
-        from trl.trainer.utils import ChunkedLogProbFunction
+        from trl.kernels import ChunkedLogProbFunction
 
-        return plain_loss(ChunkedLogProbFunction.apply(hidden, weight, None, targets, 1.0, 8192, None, 1.0)[0])
+        options = 1.0, 32768, None, 1.0, ("entropy",)  # temperature, chunk, softcap, scale, outputs
+        return plain_loss(ChunkedLogProbFunction.apply(hidden, weight, None, targets, *options)[0])
 
     def liger():
         from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss

@@ -145,9 +145,7 @@ def main() -> None:
     for workload in args.workloads:
         run = results[workload]["ours"][args.memory[0]]
         floor = results[workload]["floor_seconds"] = step_floor(recipe, runtime, results["limits"], run)
-        print(
-            f"{workload}: a step takes {run['seconds_per_step'] / floor:.2f} times this machine's floor of {floor:.1f} s"
-        )
+        print(f"{workload}: a step takes {run['seconds_per_step'] / floor:.2f} times the floor of {floor:.1f} s")
     print(json.dumps({key: results[key] for key in ("hardware", "limits", "decode_step")}))
     args.out.write_text(json.dumps(results, indent=2), encoding="utf-8")
 

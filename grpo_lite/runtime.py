@@ -114,7 +114,7 @@ def _pick_device(setting: str) -> torch.device:
     if not torch.cuda.is_available():
         cause = "no card or driver was found" if torch.version.cuda else "this build of torch has no CUDA"
         raise InputError(f"runtime.device is {setting}, but {cause}. Fix that, or set runtime.device=cpu.")
-    index = int(setting.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    index = int(setting.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise InputError(
             f"There is no card {index}: this machine has {torch.cuda.device_count()}, numbered from 0. "

@@ -1,4 +1,4 @@
-"""Compiles every Triton kernel for one compute capability, with no GPU, and fails on spills or too much shared memory."""
+"""Compiles every Triton kernel for one compute capability, with no GPU; fails on spills or excess shared memory."""
 
 import re
 import subprocess

@@ -2,6 +2,7 @@ import logging
 import os
 import sys
 
+import pytest
 import torch
 
 # Triton reads this when it is first imported, and transformers imports it.
@@ -11,8 +12,6 @@ if not torch.cuda.is_available():
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 torch.set_num_threads(1)
-
-import pytest
 
 
 @pytest.fixture(scope="session")

@@ -38,9 +38,7 @@ def train(cli):
 
 
 def gaps(text):
-    return [
-        tuple(map(float, pair)) for pair in re.findall(r"policy ([\d.]+) per token; .*? effect is (\d+\.\d+)", text)
-    ]
+    return [tuple(map(float, pair)) for pair in re.findall(r"policy ([\d.]+); .*? effect is (\d+\.\d+)", text)]
 
 
 @pytest.mark.parametrize("kind", ["adapter", "merged"])

@@ -58,7 +58,8 @@ def test_a_built_wheel_trains_outside_the_checkout(project, tmp_path):
 
 def test_the_gpu_benchmark_runs_on_a_bare_machine(model_dir, tmp_path):
     missing = ["pydantic", "datasets", "bitsandbytes"]
-    code = f"import sys; sys.modules.update(dict.fromkeys({missing})); from benchmarks import gpu; sys.exit(gpu.main(sys.argv[1:]))"
+    code = f"import sys; sys.modules.update(dict.fromkeys({missing}))\n"
+    code += "from benchmarks import gpu; sys.exit(gpu.main(sys.argv[1:]))"
     arguments = (
         f"--new-tokens 8 --prompt-tokens 12 --quantization none --out {tmp_path / 'gpu.json'} --shape {model_dir}"
     )

@@ -19,7 +19,8 @@ from grpo_lite.run.health import mean
 pytestmark = pytest.mark.usefixtures("project")
 
 CONTRACT = """step reward reward_std rewards/letters/mean kl entropy loss grad_norm frac_reward_zero_std step_time
-completions/mean_length completions/clipped_ratio completion_tokens time/rollout time/update memory/peak_gb logprob_gap"""
+completions/mean_length completions/clipped_ratio completion_tokens time/rollout time/update
+memory/peak_gb logprob_gap"""
 
 
 def train(out, *sets):
@@ -130,7 +131,10 @@ def test_nothing_to_learn_from_leaves_the_weights_alone():
     assert tiny.adapter_of("flat").equal(tiny.adapter_of("cut"))
 
 
-HALF_FLAT = "def f(prompts, completions, **_):\n    return [len(c) * (int(p.split()[2]) % 2) for p, c in zip(prompts, completions)]"
+HALF_FLAT = """
+def f(prompts, completions, **_):
+    return [len(c) * (int(p.split()[2]) % 2) for p, c in zip(prompts, completions)]
+"""
 
 
 def test_skipped_flat_groups_stay_in_the_denominator():

@@ -33,7 +33,8 @@ async def f(prompts, completions, completion_ids, level, answer, trainer_state, 
     print("noise on stdout")
     log_metric("seen", len(prompts)); log_extra("x", level)
     assert completion_ids[0] == [5, 6] and answer[0] == 4 and prompts[0][0]["role"] == "user"
-    return numpy.array([SHIFT + scale * len(c[0]["content"]) + n + trainer_state.global_step for c, n in zip(completions, level)])
+    scores = [SHIFT + scale * len(c[0]["content"]) + n for c, n in zip(completions, level)]
+    return numpy.array(scores) + trainer_state.global_step
 """
     )
     with Rubric([Reward(name="user.py:f", weight=0.5, args={"scale": 10})], 8) as rubric:
@@ -105,7 +106,8 @@ def test_a_hang_is_killed_and_counted_and_three_in_a_row_stop():
 
 
 def test_a_crash_in_mid_run_loses_no_training(cli):
-    source = "def f(completions, trainer_state, **_):\n    assert trainer_state.global_step != %d\n    return list(map(len, completions))"
+    source = "def f(completions, trainer_state, **_):\n    assert trainer_state.global_step != %d\n"
+    source += "    return list(map(len, completions))"
     sets = ["rewards=[user.py:f]", "eval.limit=0"]
     write(source % 3)
     printed = cli("train", "recipe.yaml", "--out", "run", sets=sets, status=1)

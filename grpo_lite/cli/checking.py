@@ -33,7 +33,7 @@ def _describe(checked: Checked, rubric: Rubric, console: Console) -> None:
     dataset, first = checked.dataset, checked.dataset.train[0].row
     lengths = sorted(len(example.tokens) for example in (*dataset.train, *dataset.eval))
     say(
-        f"{len(dataset.train):,} training rows and {len(dataset.eval):,} held-out rows, from {checked.splits.train[0]}\n"
+        f"{len(dataset.train):,} training and {len(dataset.eval):,} held-out rows, from {checked.splits.train[0]}\n"
         f"Prompt tokens: {lengths[0]} to {lengths[-1]}, median {lengths[len(lengths) // 2]} "
         f"(data.max_prompt_tokens is {checked.prompter.data.max_prompt_tokens})\n\n"
         f"The prompt of {first.where}, as the model sees it:",

@@ -27,11 +27,13 @@ def show_plan(plan: "Plan", runtime: "Runtime", console: Console) -> None:
     console.print(table([f"Predicted GB ({kind})", *phases], rows))
     on_host = {"activations": chosen.update.host_activations, "optimizer": chosen.host_optimizer}
     on_host["input embeddings"] = chosen.host_embeddings
+    outcome = "fits" if plan.fits else "does not fit"
     lines = [
-        f"Peak {plan.peak / GB:.2f} GB of a {plan.budget / GB:.2f} GB budget: it {'fits' if plan.fits else 'does not fit'}.",
+        f"Peak {plan.peak / GB:.2f} GB of a {plan.budget / GB:.2f} GB budget: it {outcome}.",
         f"Rollout: {chosen.rollout.width} of {work.prompts * work.group_size} completions at once, "
         f"{chosen.rollout.copy_bytes / work.copy_bytes:.0%} of the weights as a dense copy.",
-        f"Update: {chosen.update.micro_batch_tokens:,} tokens per micro-batch, head chunks of {chosen.update.head_chunk}, "
+        f"Update: {chosen.update.micro_batch_tokens:,} tokens per micro-batch, "
+        f"head chunks of {chosen.update.head_chunk}, "
         f"{chosen.update.checkpointed_layers} of {work.shape.layers} layers checkpointed.",
     ]
     if any(on_host.values()):

@@ -55,7 +55,7 @@ class Prompter:
         return [row if row[:1] == [bos] else [bos, *row] for row in rows]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Drops only stop and pad ids, and ids the tokenizer lacks: tags may be special tokens that rewards look for."""
+        """Drops only stop, pad and unknown ids: the tags that rewards look for may be special tokens."""
         known, dropped = len(self.tokenizer), (*self.stop_ids, self.tokenizer.pad_token_id)
         kept = [token for token in tokens if token < known and token not in dropped]
         return self.tokenizer.decode(kept, skip_special_tokens=False, clean_up_tokenization_spaces=False)

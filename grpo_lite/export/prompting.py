@@ -76,7 +76,8 @@ def modelfile(prompter: Prompter, model_file: str, context: int) -> str:
     except InputError:  # the template takes no system prompt
         pass
     question = "".join("{{ .Content }}" + tail for tail in tails)
-    turns = f'{{{{ if eq .Role "user" }}}}{question}{{{{ else if eq .Role "assistant" }}}}{{{{ .Content }}}}{after_answer}{{{{ end }}}}'
+    answer = "{{ .Content }}" + after_answer
+    turns = '{{ if eq .Role "user" }}' + question + '{{ else if eq .Role "assistant" }}' + answer + "{{ end }}"
     lines = [f"FROM ./{model_file}", f'TEMPLATE """{opening}{{{{ range .Messages }}}}{turns}{{{{ end }}}}"""']
     system = prompter.data.system
     if system and '"""' not in system and not system.endswith('"'):  # otherwise the template's default carries it

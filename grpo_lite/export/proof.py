@@ -48,7 +48,7 @@ class Yardstick:
         """
         reported = ~exported.isnan()
         gap, effect = ((values - self.trained)[reported].abs().mean().item() for values in (exported, self.base))
-        line = f"{label}: log-prob gap to the trained policy {gap:.4f} per token; the adapter's own effect is {effect:.4f}."
+        line = f"{label}: log-prob gap to the trained policy {gap:.4f}; the adapter's own effect is {effect:.4f}."
         if reported.float().mean() < 0.25:
             raise RunError(f"{label} gave no usable log-probs, so nothing was written.")
         if gap < effect / 2:

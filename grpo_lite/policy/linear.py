@@ -28,7 +28,8 @@ class AdaptedLinear(nn.Module):
     def __init__(self, stored: Tensor, quant_state: Any, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
         self.stored, self.quant_state, self.bias, self.dtype = stored, quant_state, bias, dtype
-        self.out_features, self.in_features = quant_state.shape if quant_state else stored.shape
+        shape: torch.Size = quant_state.shape if quant_state else stored.shape
+        self.out_features, self.in_features = shape[0], shape[1]
         self.pair: tuple[Tensor, Tensor] | None = None  # A[rank, in] and B[out, rank]
         self.scale = 1.0
         self.copy: Tensor | None = None  # [in, out]; disposable, and only while decoding

@@ -99,7 +99,8 @@ class Criterion:
         for value in values:
             if value is not None and (not isinstance(value, int | float) or math.isinf(value)):
                 raise RewardError(
-                    f"Reward {self.label} returned {brief(repr(value), 60)}. Return a finite number, or None for not scored."
+                    f"Reward {self.label} returned {brief(repr(value), 60)}. "
+                    "Return a finite number, or None for not scored."
                 )
         return [None if value is None or math.isnan(value) else float(value) for value in values]
 

@@ -61,8 +61,9 @@ def verdict(result: dict[str, Any]) -> str:
     else:
         low, high = gain["low"], gain["high"]
         text = (
-            f"Held-out accuracy went from {before['accuracy']:.1%} to {after['accuracy']:.1%} on {result['rows']} rows: "
-            f"{100 * gain['accuracy']:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})."
+            f"Held-out accuracy went from {before['accuracy']:.1%} to {after['accuracy']:.1%} "
+            f"on {result['rows']} rows: {100 * gain['accuracy']:+.1f} points "
+            f"(95% interval {100 * low:+.1f} to {100 * high:+.1f})."
         )
     if low > 0:
         text += " The gain is clear of noise."

@@ -23,7 +23,7 @@ class Recorder:
     def __init__(self, folder: RunFolder, recipe: Recipe, info: dict[str, Any], step: int, watcher: Watcher) -> None:
         """Starts the run's record, or takes it back to `step`."""
         self.folder, self.recipe, self.watcher = folder, recipe, watcher
-        self.info = {"id": uuid.uuid4().hex[:12], "version": __version__} | info | {"finished": False}
+        self.info: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "version": __version__, **info, "finished": False}
         folder.write_info(self.info)
         write_whole(folder.path / "recipe.yaml", dump_recipe(recipe))
         for later, path in folder.checkpoints().items():

@@ -67,8 +67,8 @@ def _same(key: str, old: Any, new: Any) -> bool:
 def require_same_data(info: dict[str, Any] | None, fingerprints: dict[str, str]) -> None:
     if changed := [name for name, digest in fingerprints.items() if info and info["data"][name] != digest]:
         raise InputError(
-            f"Cannot resume: the {' and '.join(changed)} data (data.train, data.eval) has changed since this run began. "
-            "Restore it, or start a new run."
+            f"Cannot resume: the {' and '.join(changed)} data (data.train, data.eval) has changed "
+            "since this run began. Restore it, or start a new run."
         )
 
 
