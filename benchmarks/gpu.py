@@ -84,7 +84,7 @@ def main(argv: list[str]) -> int:
     try:
         results["kernels"] = compare_kernels(runtime, 8 * min(args.new_tokens, 256), shape.hidden, shape.vocabulary)
         runtime.release(collect=True)
-        runtime.enforce(plan.budget)
+        runtime.enforce(plan.budget, plan.peak)
         measure = Phases(runtime)
         results["phases"] = measure.rows
         try:

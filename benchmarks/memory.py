@@ -72,6 +72,7 @@ def real_step() -> None:
     update = dataclasses.replace(plan.choices.update, micro_batch_tokens=256 + 8 * 16)
     plan = dataclasses.replace(plan, choices=dataclasses.replace(plan.choices, update=update))
     counted = count_step(config, LoraSpec(), plan, runtime)
+    runtime.enforce(plan.budget, plan.peak)
     runtime.release(collect=True)
     idle = psutil.Process().memory_info().rss
 

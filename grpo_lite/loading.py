@@ -20,7 +20,7 @@ _PROBE = "Mia counted 12 red boats and 7 blue boats in the harbour, so she wrote
 
 
 def load_engine(recipe: Recipe, prompter: Prompter, runtime: Runtime, plan: Plan) -> Engine:
-    runtime.enforce(plan.budget)
+    runtime.enforce(plan.budget, plan.peak)
     work, choices = plan.work, plan.choices
     try:
         model = read_model(recipe.model.name, recipe.model.revision)

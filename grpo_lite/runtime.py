@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 CUDA_CONTEXT = int(0.45 * 2**30)  # the share of the allowance that lies outside torch's allocator
+_GLIBC, _M_MMAP_THRESHOLD = platform.libc_ver()[0] == "glibc", -3
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,17 @@ class Runtime:
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0] if self.cuda else psutil.virtual_memory().available
 
-    def enforce(self, budget: int) -> None:
-        """Makes the allocator raise at the budget. Windows drivers would otherwise spill to RAM and crawl."""
+    def enforce(self, budget: int, planned: int) -> None:
+        """On a card the allocator raises at the budget: Windows drivers would otherwise spill to RAM and crawl.
+
+        A CPU has no such cap. glibc keeps freed blocks, which is faster and can add a third to the
+        `planned` peak, so where that would break the budget it is told to return them at once.
+        """
         if self.cuda:
             total = torch.cuda.get_device_properties(self.device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, max(budget - CUDA_CONTEXT, 0) / total), self.device)
+        elif _GLIBC and planned > 0.7 * budget:
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**19)
 
     def release(self, collect: bool = False) -> None:
         """Hands freed memory back, so that one phase's blocks do not fragment the next one's."""
@@ -55,7 +62,7 @@ class Runtime:
             gc.collect()
         if self.cuda:
             torch.cuda.empty_cache()
-        elif collect and platform.libc_ver()[0] == "glibc":
+        elif collect and _GLIBC:
             ctypes.CDLL(None).malloc_trim(0)
 
     def reset_peak(self) -> None:

@@ -9,14 +9,13 @@ import types
 import pytest
 import tiny
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.memory import ROWS, qwen_config, row_plan
 from grpo_kernels import backend
 from grpo_lite import InputError, RunError, engine, runtime, update
 from grpo_lite.engine import Engine
 from grpo_lite.memory.choices import GB, Choices, Decoding, Updating
-from grpo_lite.memory.count import FastForward, LiveBytes, count_step, worst_requests
+from grpo_lite.memory.count import FastForward, LiveBytes, count_step, fake_tensors, worst_requests
 from grpo_lite.memory.estimate import Workload
 from grpo_lite.memory.plan import make_plan
 from grpo_lite.memory.shape import read_shape
@@ -234,7 +233,7 @@ def test_a_growing_gap_keeps_the_adapter_apart(caplog):
 def test_a_step_on_another_device_mixes_none_and_reads_nothing_back(family, nf4):
     """Fake tensors are strict about devices. On `meta`, the branches written for CUDA are the ones that run."""
     model = skeleton(tiny.config(family))
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with fake_tensors():
         policy = assemble(model, Runtime(torch.device("meta"), torch.bfloat16), LoraSpec(), nf4)
         groups = sample_groups(
             policy, worst_requests(3, 12), Sampling(2, 9, (2,), 0.7, 0.9, 5), ROOMY.rollout, FastForward
@@ -251,7 +250,7 @@ def test_a_step_on_another_device_mixes_none_and_reads_nothing_back(family, nf4)
 @pytest.mark.parametrize("host_embeddings", [False, True])
 def test_a_rollout_and_scoring_on_a_fake_card(host_embeddings):
     model = skeleton(tiny.config())
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+    with fake_tensors(), torch.no_grad():
         policy = assemble(model, Runtime(torch.device("cuda", 0), torch.float16), LoraSpec(), True, 0, host_embeddings)
         (group,) = sample_groups(policy, worst_requests(1, 12), Sampling(2, 9, (2,)), ROOMY.rollout, FastForward)
         assert policy.hidden and policy._shared_states([(group.prompt, [c.tokens for c in group.completions])]).is_cuda
@@ -282,7 +281,7 @@ def test_dtype_follows_compute_capability_and_the_budget_caps_the_allocator(card
         assert (picked.dtype, picked.backend, picked.graphs) == (dtype, "triton", True)
     with pytest.raises(InputError, match="no bfloat16"):
         runtime.pick_runtime(schema.Runtime(dtype="bfloat16"))
-    picked.enforce(5 * GB)
+    picked.enforce(5 * GB, 4 * GB)
     assert card.fraction == pytest.approx(4.55 / 8)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from grpo_lite.objective import Objective
 from grpo_lite.optimizer import Optimizer
 from grpo_lite.policy.adapter import LoraSpec
 from grpo_lite.policy.build import assemble
+from grpo_lite.policy.linear import quantize
 from grpo_lite.policy.source import skeleton
 from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.groups import Completion, Request, Sampling
@@ -73,10 +73,9 @@ def worst_requests(prompts: int, prompt_tokens: int) -> list[Request]:
     return [Request([(index + at) % 29 + 1 for at in range(prompt_tokens)], (index,)) for index in range(prompts)]
 
 
-@contextlib.contextmanager
-def _counting(device: str, fake: bool) -> Iterator[LiveBytes]:
-    with FakeTensorMode(allow_non_fake_inputs=True) if fake else contextlib.nullcontext(), LiveBytes(device) as count:
-        yield count
+def fake_tensors() -> FakeTensorMode:
+    quantize(torch.ones(64, 64))  # bitsandbytes builds its tables at first use, and keeps them: they must be real
+    return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def count_step(config: Any, lora: LoraSpec, plan: Plan, runtime: Runtime, fake: bool = True) -> dict[str, int]:
@@ -86,7 +85,7 @@ def count_step(config: Any, lora: LoraSpec, plan: Plan, runtime: Runtime, fake: 
     completions after the second batch of them, and micro-batches after the second.
     """
     model, work, chosen = skeleton(config), plan.work, plan.choices
-    with _counting(runtime.device.type, fake) as count:
+    with fake_tensors() if fake else contextlib.nullcontext(), LiveBytes(runtime.device.type) as count:
         policy = assemble(model, runtime, lora, work.nf4, host_embeddings=chosen.host_embeddings)
         optimizer = Optimizer(policy.adapter, 0.0, 1.0, chosen.host_optimizer)
         peaks = {"resident": count.live, "load": count.take_peak()}

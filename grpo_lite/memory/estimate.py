@@ -85,7 +85,8 @@ class Workload:
         checkpoint = 0 if plan.host_activations else s.hidden * b
         kept = plan.checkpointed_layers * checkpoint + (s.layers - plan.checkpointed_layers) * layer
         gradients = max(3 * s.mlp * b, (8 + 6 * b) * s.query) + 4 * s.hidden * b
-        backward = tokens * (gradients + (layer if plan.checkpointed_layers else 0)) + self._tiles()
+        # The layers that were kept come last, so a recomputed layer takes the room that they leave.
+        backward = tokens * (gradients + layer * (plan.checkpointed_layers == s.layers)) + self._tiles()
         head = tokens * s.hidden * (4 + 3 * b) + min(plan.head_chunk, tokens) * s.vocabulary * (5 + b * (b < 4))
         return {
             "activations": tokens * (kept + 2 * b * s.query // s.heads + 128),  # and positions, and per-token results
