@@ -46,7 +46,9 @@ def load_engine(recipe: Recipe, prompter: Prompter, runtime: Runtime, plan: Plan
 def load_for_inference(recipe: Recipe, config: Any, prompter: Prompter) -> Engine:
     """As for training, except that the update need not fit."""
     runtime = pick_runtime(recipe.runtime)
-    return load_engine(recipe, prompter, runtime, plan_recipe(recipe, config, runtime))
+    engine = load_engine(recipe, prompter, runtime, plan_recipe(recipe, config, runtime))
+    engine.policy.merge_for_decoding = runtime.dtype.itemsize == 4  # no update follows that would show rounding
+    return engine
 
 
 def sampling(recipe: Recipe, prompter: Prompter) -> Sampling:

@@ -52,9 +52,16 @@ class Runtime:
         """
         if self.cuda:
             total = torch.cuda.get_device_properties(self.device).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, max(budget - CUDA_CONTEXT, 0) / total), self.device)
+            self.release()
+            held = torch.cuda.memory_reserved(self.device)  # a reward model's, or a notebook's own
+            cap = held + max(budget - CUDA_CONTEXT, 0)
+            torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total), self.device)
         elif _GLIBC and planned > 0.7 * budget:
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**19)
+
+    def lift_cap(self) -> None:
+        if self.cuda:
+            torch.cuda.set_per_process_memory_fraction(1.0, self.device)
 
     def release(self, collect: bool = False) -> None:
         """Hands freed memory back, so that one phase's blocks do not fragment the next one's."""
@@ -112,6 +119,9 @@ def pick_runtime(section: "schema.Runtime") -> Runtime:
             log.warning("%s. Using the PyTorch kernels, which need no more memory.", problem)
         else:
             backend = "triton"
+    if cuda and backend == "torch" and hasattr(torch.backends, "python_native"):
+        # Newer torch runs some of its own operators through Triton, and has no fallback if that cannot build.
+        torch.backends.python_native.triton.enabled = False
     return Runtime(device, dtype, backend, graphs=cuda and section.cuda_graphs)
 
 

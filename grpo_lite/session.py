@@ -117,6 +117,7 @@ def open_session(
         world.on_main(lambda: _claim(stack, folder, recipe, resume))
         saved = world.on_main(lambda: resuming.find_checkpoint(folder, recipe))
         watcher.busy(f"Loading {recipe.model.name}")
+        stack.callback(runtime.lift_cap)  # a notebook goes on after the run
         engine = loading.load_engine(recipe, checked.prompter, runtime, plan)
         engine.world = world
         if saved:

@@ -17,7 +17,7 @@ from grpo_lite.engine import Engine
 from grpo_lite.memory.choices import GB, Choices, Decoding, Updating
 from grpo_lite.memory.count import FastForward, LiveBytes, count_step, fake_tensors, worst_requests
 from grpo_lite.memory.estimate import Workload
-from grpo_lite.memory.plan import make_plan
+from grpo_lite.memory.plan import make_plan, smaller_decoding
 from grpo_lite.memory.shape import read_shape
 from grpo_lite.objective import Objective
 from grpo_lite.optimizer import Optimizer
@@ -33,7 +33,7 @@ from grpo_lite.update import Sample, accumulate
 
 CPU = torch.device("cpu")
 HALF = Runtime(CPU, torch.bfloat16)
-ROOMY = Choices(Decoding(12, 3, 100, GB), Decoding(4, 4, 100, 0), Updating(60, 64, 0))
+ROOMY = Choices(Decoding(12, 3, 100, GB // 8), Decoding(4, 4, 100, 0), Updating(60, 64, 0))
 
 
 @pytest.mark.parametrize(("size", "new_tokens", "budget"), ROWS)
@@ -158,6 +158,10 @@ def test_running_out_of_memory_gives_the_same_update(monkeypatch, caplog):
     assert caplog.text.count("Out of memory") == 4
 
 
+def test_a_small_overrun_costs_only_part_of_the_dense_copies():
+    assert smaller_decoding(Decoding(32, 4, 1024, 2 * GB)) == Decoding(32, 4, 1024, 3 * GB // 2)
+
+
 def test_at_the_floor_it_stops_with_a_checkpoint_and_advice(cli, project, monkeypatch):
     monkeypatch.setattr(engine, "accumulate", failing(accumulate, range(4 + torch.cuda.is_available(), 99)))
     printed = cli("train", "recipe.yaml", "--out", "run", status=1)
@@ -228,6 +232,15 @@ def test_a_growing_gap_keeps_the_adapter_apart(caplog):
     assert "logprob_gap" in caplog.text
 
 
+@pytest.mark.parametrize(("temperature", "merged"), [(0.0, False), (1.0, True)])
+def test_evaluation_never_merges_the_adapter_in_16_bits(temperature, merged):
+    made, seen = make_engine(torch.bfloat16), []
+    layer = next(iter(made.policy.adapter.linears.values()))
+    made.policy.model.get_input_embeddings().register_forward_pre_hook(lambda *_: seen.append(layer.pair is None))
+    made.sample(worst_requests(1, 12), Sampling(2, 2, (), temperature))
+    assert set(seen) == {merged}
+
+
 @pytest.mark.parametrize("family", [*tiny.FAMILIES])
 @pytest.mark.parametrize("nf4", [False, True])
 def test_a_step_on_another_device_mixes_none_and_reads_nothing_back(family, nf4):
@@ -267,11 +280,15 @@ def card(monkeypatch):
         "is_bf16_supported": lambda *_: True,
         "get_device_capability": lambda _: state.capability,
         "get_device_properties": lambda _: types.SimpleNamespace(total_memory=8 * GB),
+        "empty_cache": lambda: None,
+        "memory_reserved": lambda _: GB,
         "set_per_process_memory_fraction": lambda fraction, _: setattr(state, "fraction", fraction),
     }
     for name, function in pretend.items():
         monkeypatch.setattr(torch.cuda, name, function)
     monkeypatch.setattr(runtime, "triton_problem", lambda _: None)
+    state.torch_triton = types.SimpleNamespace(enabled=True)
+    monkeypatch.setitem(vars(torch.backends), "python_native", types.SimpleNamespace(triton=state.torch_triton))
     return state
 
 
@@ -282,7 +299,9 @@ def test_dtype_follows_compute_capability_and_the_budget_caps_the_allocator(card
     with pytest.raises(InputError, match="no bfloat16"):
         runtime.pick_runtime(schema.Runtime(dtype="bfloat16"))
     picked.enforce(5 * GB, 4 * GB)
-    assert card.fraction == pytest.approx(4.55 / 8)
+    assert card.fraction == pytest.approx((1 + 4.55) / 8)
+    picked.lift_cap()
+    assert card.fraction == 1
 
 
 def test_triton_that_imports_but_cannot_launch_falls_back_with_its_reason(card, monkeypatch, caplog):
@@ -294,5 +313,6 @@ def test_triton_that_imports_but_cannot_launch_falls_back_with_its_reason(card, 
     monkeypatch.setattr(backend, "triton_module", no_compiler)
     monkeypatch.setattr(runtime, "triton_problem", lambda _: backend.triton_problem.__wrapped__(tiny.DEVICE))
     assert runtime.pick_runtime(schema.Runtime()).backend == "torch" and "C compiler" in caplog.text
+    assert not card.torch_triton.enabled
     with pytest.raises(InputError, match="C compiler"):
         runtime.pick_runtime(schema.Runtime(kernels="triton"))

@@ -131,8 +131,8 @@ def _updating(work: Workload, room: int, host_activations: bool) -> Updating:
 
 def smaller_decoding(plan: Decoding) -> Decoding | None:
     """The next plan to try after running out of memory; None at the floor."""
-    if plan.copy_bytes:
-        return dataclasses.replace(plan, copy_bytes=0)
+    if plan.copy_bytes:  # by parts, since the overrun is usually small
+        return dataclasses.replace(plan, copy_bytes=max(0, plan.copy_bytes - max(GB // 4, plan.copy_bytes // 4)))
     if plan.width == 1:
         return None
     width = plan.width // 2

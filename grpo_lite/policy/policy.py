@@ -56,9 +56,11 @@ class Policy:
         return self.model.base_model(**inputs, use_cache=False)[0][0]
 
     @contextlib.contextmanager
-    def decoding(self, copy_bytes: int) -> Iterator[None]:
+    def decoding(self, copy_bytes: int, greedy: bool = False) -> Iterator[None]:
+        """A merge in 16 bits can round a small adapter away. `logprob_gap` watches that for samples, not for greedy."""
+        merge = self.merge_for_decoding and (not greedy or self.runtime.dtype == torch.float32)
         joined = self.lean.joined() if self.lean else contextlib.nullcontext()
-        with self.adapter.for_decoding(copy_bytes, self.merge_for_decoding), joined:
+        with self.adapter.for_decoding(copy_bytes, merge), joined:
             yield
 
     def logprobs(self, batch: Batch, temperature: float, how: Updating) -> tuple[Tensor, Tensor]:

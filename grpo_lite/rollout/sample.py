@@ -23,7 +23,7 @@ def sample_groups(
     plan = dataclasses.replace(
         plan, width=min(plan.width, len(requests) * how.group_size), prompt_slots=min(plan.prompt_slots, len(requests))
     )
-    with policy.decoding(plan.copy_bytes):
+    with policy.decoding(plan.copy_bytes, greedy=how.temperature == 0):
         if policy.shared:
             longest = max(len(request.prompt) for request in requests)
             with torch.inference_mode():
