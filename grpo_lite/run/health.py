@@ -25,7 +25,7 @@ def findings(history: History, evaluations: History, max_new_tokens: int) -> dic
     """What is wrong as of the last step of `history`, by kind."""
     if len(history) < 3:
         return {}
-    found = dict(_quick(history[-3:], history[-WINDOW // 2 :]))
+    found = dict(_quick(history[-3:], history[-WINDOW:]))
     if len(history) >= WINDOW:
         found |= _signal(history) | dict(_trends(history[:WINDOW], history[-WINDOW:], evaluations, max_new_tokens))
     return found
@@ -42,7 +42,8 @@ def all_findings(history: History, evaluations: History, max_new_tokens: int) ->
 
 
 def _quick(latest: History, recent: History) -> Iterator[tuple[str, str]]:
-    if (share := mean(recent, "completions/clipped_ratio")) > 0.5:
+    # A few hard prompts can cut off half of a step, so that takes the whole window. Nearly all is told at once.
+    if (share := mean(recent, "completions/clipped_ratio")) > (0.5 if len(recent) == WINDOW else 0.8):
         yield "truncated", f"{share:.0%} of completions are cut off before they end. Raise rollout.max_new_tokens."
     if (kl := mean(latest, "kl")) > 1:
         yield (
