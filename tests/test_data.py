@@ -95,6 +95,10 @@ FAULTS = [
     ("a.csv", "question,Answer,answer\na,1,2\n", "two columns are named 'answer'"),
     ("a.csv", "question;answer\na;1,250\n", "line 2: .*data.decimal"),
     ("a.csv", "question,answer\n" + "x" * 2**21 + ",1\n", "line 2: .*1,048,576"),
+    ("a.csv", "question,answer\na,#DIV/0!\n", "line 2: .*error value"),
+    ("a.csv", "question,answer\na,(7)\n", "line 2: .*may be a negative"),
+    ("a.csv", "question,answer\na,1\nb,7.5-\n", "line 3: .*may be a negative"),
+    ("a.csv", "question,answer\na,04-Mar\n", "line 2: .*is a date"),
     ("a.xlsx", "PK", "Save the sheet as CSV"),
     ("a.parquet", "text", "not a readable Parquet"),
 ]

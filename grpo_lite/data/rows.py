@@ -1,5 +1,6 @@
 """From stored records to rows with a prompt and an answer. No row is cut or dropped in silence."""
 
+import calendar
 import json
 import logging
 import re
@@ -16,6 +17,11 @@ from grpo_lite.rewards.answers import as_text
 log = logging.getLogger(__name__)
 
 Messages = list[dict[str, str]]
+
+# What spreadsheets leave in a cell. Each holds a number, which is not the answer.
+_ERROR_VALUE = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)|Err:\d{3}")
+_ACCOUNTING = re.compile(r"[$€£]? *\([$€£]?[\d.,]+\)|[$€£]?[\d.,]+ ?[-−]")
+_DATE = re.compile(r"\d\d?[-. ]{1,2}(MONTH)|(MONTH)[- ]\d\d".replace("MONTH", "|".join(calendar.month_abbr[1:])))
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +138,12 @@ def _prompt(value: Any, column: str) -> str | Messages:
 def _answer(value: Any, records: Records, data: Data, needs: Needs) -> str | None:
     if not (text := as_text(value)):
         return None
+    if _ERROR_VALUE.fullmatch(text):
+        raise _BadRow(f"'{text}' is a spreadsheet's error value, not an answer")
+    if needs.numeric and _ACCOUNTING.fullmatch(text):
+        raise _BadRow(f"'{text}' may be a negative number; write it with a leading minus, or as the bare number")
+    if needs.numeric and _DATE.fullmatch(text):
+        raise _BadRow(f"'{text}' is a date, which a spreadsheet may have made of a fraction; format the column as text")
     if not isinstance(value, str) or data.decimal == "point":
         return _checked(text)
     # Spreadsheets write semicolons exactly where the comma is the decimal mark.
