@@ -226,3 +226,11 @@ def test_a_process_with_only_flat_groups_or_none_does_not_hang(train):
     torchrun("two", *sets)
     assert_same_updates("one", "two")
     assert any(line["groups_sampled"] == 3 for line in tiny.lines("two/metrics.jsonl"))
+
+
+def test_a_mistaken_folder_points_to_the_run_that_was_meant(cli, train):
+    train("runs/mine", "train.steps=1", "eval.limit=0")
+    meant = str(Path("runs/mine"))
+    assert f"Runs here: {meant}" in cli("train", "recipe.yaml", "--resume", status=2).err
+    assert f"run folder: {meant}." in cli("generate", "runs/mine/adapter", "Hi", status=2).err
+    assert os.listdir("runs") == ["mine"]

@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 import tiny
@@ -131,3 +132,10 @@ def test_a_template_that_opens_think_can_earn_the_format_reward(cli, monkeypatch
     for name, template, reward in (("opened", "{prompt}<think>\n", 1), ("plain", "{prompt}", 0)):
         cli("train", "recipe.yaml", "--out", name, sets=[*sets, f"data.template={json.dumps(template)}"])
         assert tiny.lines(f"{name}/metrics.jsonl")[0]["reward"] == reward
+
+
+def test_a_failed_trial_lists_the_columns_and_says_when_there_is_no_answer(cli):
+    Path("cities.csv").write_text("question,City (to)\na,Oslo\nb,Rome\n", encoding="utf-8")
+    Path("user.py").write_text("def f(completions, city, **_):\n    return [0] * len(city)", encoding="utf-8")
+    printed = cli("check", "recipe.yaml", sets=["data.train=cities.csv", "rewards=[user.py:f]"], status=2)
+    assert "'City (to)'" in printed.err and "set data.answer" in printed.err

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from grpo_lite.cli.output import err, out, say, table
+from grpo_lite.cli.output import err, literal, out, say, table
 from grpo_lite.preflight import Checked, open_rubric, preflight
 from grpo_lite.recipe import Recipe
 from grpo_lite.rewards.rubric import Rubric, Score
@@ -18,7 +18,8 @@ def run_check(recipe: Recipe, rows: bool, sample: int) -> None:
     with open_rubric(recipe) as rubric:
         checked = preflight(recipe, rubric, load_reward_models=sample > 0)
         for row in checked.splits.train[1] if rows else ():
-            print(json.dumps({"prompt": row.prompt_text, "answer": row.answer or ""}))
+            line = json.dumps({"prompt": row.prompt_text, "answer": row.answer or ""}, ensure_ascii=not out.is_terminal)
+            print(literal(line).plain if out.is_terminal else line)
         _describe(checked, rubric, console)
         if sample:
             _sample(recipe, checked, rubric, sample, console)

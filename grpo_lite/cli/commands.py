@@ -14,7 +14,7 @@ from grpo_lite.errors import InputError, suggest
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe file, or a built-in recipe's name.")]
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe file, a built-in name or a run folder.")]
 SubjectName = Annotated[
     str, typer.Argument(metavar="RUN_OR_RECIPE", help="A run folder, or a recipe for its base model.")
 ]
@@ -46,7 +46,7 @@ def _root(
 @app.command()
 def train(
     recipe: RecipeName,
-    out: Annotated[Path | None, typer.Option(help="The run folder. Default: a new one under runs/.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/RECIPE, numbered if taken.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the run's last checkpoint.")] = False,
     overrides: Overrides = None,
 ) -> None:

@@ -88,8 +88,10 @@ def report(source: str, problems: list[str], data: Data, kept: int) -> None:
     listing = "".join(f"\n  {problem}" for problem in in_order[:10]) + "\n  ..." * (len(problems) > 10)
     count = f"{len(problems):,} bad row{'s' * (len(problems) > 1)}"
     if problems and (data.bad_rows == "error" or not kept):
-        skipping = ", or set data.bad_rows=skip to train without them" * bool(kept)
-        raise InputError(f"{source} has {count}:{listing}\nCorrect them{skipping}.")
+        fix = "Correct them, or set data.bad_rows=skip to train without them."
+        if not kept:
+            fix = "No row is usable. Check that the settings under data, and the rewards, suit this file."
+        raise InputError(f"{source} has {count}:{listing}\n{fix}")
     if not kept:
         raise InputError(f"{source} has no rows.")
     if problems:

@@ -54,6 +54,9 @@ def _find(path_or_name: str | os.PathLike[str]) -> Path:
         return builtins[str(path_or_name)]
     if (path / "recipe.yaml").is_file():
         return path / "recipe.yaml"
+    if path.is_dir():
+        run = next((folder for folder in path.parents if (folder / "run.json").is_file()), "the --out of `train`")
+        raise InputError(f"{path} is a folder, but not a run's. Give a recipe file, or the run folder: {run}.")
     raise InputError(f"'{path_or_name}' is neither a recipe file nor a built-in recipe. {suggest(path.stem, builtins)}")
 
 
@@ -146,6 +149,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if dotted.startswith("lora.targets"):
         return "lora.targets: should be all-linear, or a list of layer names such as [q_proj, v_proj]."
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if problem["type"] == "float_parsing":
+        message = "should be a number, such as 0.0003 or 3e-4"
     if problem["type"] == "model_type":
         message = "should be a mapping of keys to values"
     return f"{dotted}: {message} (got {brief(repr(problem['input']), 80)})."

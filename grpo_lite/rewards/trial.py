@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.data.rows import Row
-from grpo_lite.errors import InputError
+from grpo_lite.errors import InputError, brief
 from grpo_lite.rewards.process import WorkerError
 from grpo_lite.rewards.rubric import Attempt, Criterion, RewardError, Rubric, Score
 
@@ -81,7 +81,11 @@ def _try(criterion: Criterion, attempts: list[Attempt], rubric: Rubric) -> list[
     except WorkerError as error:
         raise InputError(f"Reward {criterion.label} cannot be loaded: {error}") from error
     except RewardError as error:
-        raise InputError(f"{error}\n(In a trial on gold answers and empty replies, before training.)") from error
+        row, note = attempts[0].row, "This was a trial on gold answers and empty replies, before training."
+        if criterion.worker:
+            note += f" Columns reach the function as {brief(', '.join(map(repr, row.columns)))}."
+            note += " `answer` is None: set data.answer if it is needed." * (row.answer is None)
+        raise InputError(f"{error}\n{note}") from error
     except TimeoutError:
         raise InputError(
             f"Reward {criterion.label} took over {criterion.timeout:g} s in a trial. Fix it, or raise its timeout."

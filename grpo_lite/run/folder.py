@@ -11,7 +11,7 @@ from typing import Any
 
 import filelock
 
-from grpo_lite.errors import InputError
+from grpo_lite.errors import InputError, brief
 from grpo_lite.recipe import Recipe, load_recipe
 from grpo_lite.run.files import PARTIAL, to_json, write_whole
 from grpo_lite.run.gain import headline
@@ -27,7 +27,15 @@ def default_folder(name: str, resume: bool) -> Path:
     taken = None
     while not RunFolder(path := next(paths)).is_empty:
         taken = path
-    return taken if resume and taken else path
+    if not resume:
+        return path
+    if not taken:  # starting afresh here could waste hours beside the run that was meant
+        others = ", ".join(str(info.parent) for info in sorted(Path("runs").glob("*/run.json")))
+        raise InputError(
+            f"There is no run in {path} to resume. Name its folder with --out, or leave out --resume."
+            + f" Runs here: {brief(others)}." * bool(others)
+        )
+    return taken
 
 
 def pinned(recipe: Recipe, info: dict[str, Any] | None) -> Recipe:

@@ -45,7 +45,8 @@ def _quick(latest: History, recent: History) -> Iterator[tuple[str, str]]:
     # A few hard prompts can cut off half of a step, so that takes the whole window. Nearly all is told at once.
     if (share := mean(recent, "completions/clipped_ratio")) > (0.5 if len(recent) == WINDOW else 0.8):
         yield "truncated", f"{share:.0%} of completions are cut off before they end. Raise rollout.max_new_tokens."
-    if (kl := mean(latest, "kl")) > 1:
+    # A reply of two or three tokens may rightly have moved by several nats in each.
+    if (kl := mean(latest, "kl")) > max(1, 10 / mean(latest, "completions/mean_length")):
         yield (
             "kl",
             f"KL to the reference is {kl:.3g} per token and running away. "
