@@ -115,9 +115,10 @@ def test_top_k_and_top_p_match_transformers_and_report_untruncated_logprobs(top_
     torch.testing.assert_close(logp[:, 0], logits.log_softmax(-1)[0, chosen[:, 0]])
 
 
-def test_work_done_is_one_prefix_one_prefill_per_group_and_no_finished_rows():
+def test_work_done_is_one_prefix_one_prefill_per_group_and_no_finished_rows(monkeypatch):
     policy, seen = tiny.policy(), []
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0].numel()))
+    monkeypatch.setattr("grpo_lite.rollout.scheduler.ROW_TILE", 1)
     for plan in (WIDE, NARROW):
         seen.clear()
         groups = sample_groups(policy, requests(PREFIXED), Sampling(6, 30, STOPS), plan)
@@ -255,3 +256,12 @@ def test_a_step_never_reads_from_the_device_or_sorts(family):
         "masked_select",
         "equal",
     }
+
+
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gpt2"])
+def test_either_order_of_the_dense_copies_samples_as_the_stored_weights_do(family, capability, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    policy, how = tiny.policy(tiny.model(family)), Sampling(6, 12, STOPS)
+    copied, stored = (sample_groups(policy, requests(PROMPTS), how, Decoding(18, 3, 100, size)) for size in (2**30, 0))
+    assert tokens(copied) == tokens(stored)

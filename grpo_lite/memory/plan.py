@@ -15,6 +15,7 @@ FRAGMENTATION = 0.05
 MAX_WIDTH = 256
 MAX_MICRO_BATCH = 16_384
 BATCH_OVERHEAD = 256  # a micro-batch's fixed cost in launches and dequantising, in tokens' worth of time
+CPU_BATCH_OVERHEAD = 64  # a CPU has no launches to wait for, only the weights to dequantise
 
 
 @dataclass(frozen=True)
@@ -69,17 +70,17 @@ def make_plan(work: Workload, budget: int, has_host: bool) -> Plan:
     savings = ["activations", "optimizer", *["embeddings"] * bool(work.shape.untied_embeddings)] * has_host
     subsets = [subset for size in range(len(savings) + 1) for subset in itertools.combinations(savings, size)]
     for subset in sorted(subsets, key=lambda subset: "embeddings" in subset):  # those cost the CUDA graphs
-        plan = _plan_with(work, budget, subset)
+        plan = _plan_with(work, budget, subset, has_host)
         if plan.fits:
             return plan
-    return _plan_with(work, budget, tuple(savings))
+    return _plan_with(work, budget, tuple(savings), has_host)
 
 
-def _plan_with(work: Workload, budget: int, on_host: tuple[str, ...]) -> Plan:
+def _plan_with(work: Workload, budget: int, on_host: tuple[str, ...], card: bool) -> Plan:
     placement = "embeddings" in on_host, "optimizer" in on_host
     room = int((budget - FIXED_ALLOWANCE) / (1 + FRAGMENTATION)) - sum(work.resident(*placement).values())
     rollout = _decoding(work, work.prompts, work.group_size, room)
-    update = _updating(work, room, "activations" in on_host)
+    update = _updating(work, room, "activations" in on_host, BATCH_OVERHEAD if card else CPU_BATCH_OVERHEAD)
     # Evaluation takes no more than training does, so that it never sets the peak.
     used = max(sum(work.decoding(rollout, work.group_size).values()), sum(work.updating(update).values()))
     evaluation = _decoding(work, max(1, work.eval_rows), 1, min(room, used))
@@ -106,7 +107,7 @@ def _decoding(work: Workload, prompts: int, group_size: int, room: int) -> Decod
     return dataclasses.replace(plan, copy_bytes=spare) if spare >= work.copy_bytes / work.shape.layers else plan
 
 
-def _updating(work: Workload, room: int, host_activations: bool) -> Updating:
+def _updating(work: Workload, room: int, host_activations: bool, overhead: int) -> Updating:
     """Weighs recomputing layers against recomputing prompts, which is what splitting a group costs."""
     layers, prompt, new = work.shape.layers, work.prompt_tokens, work.new_tokens
 
@@ -121,7 +122,7 @@ def _updating(work: Workload, room: int, host_activations: bool) -> Updating:
         if plan is None or (options and tokens > MAX_MICRO_BATCH):
             break
         passes = 2 + work.reference_pass + plan.checkpointed_layers / layers
-        options.append((passes * (tokens + BATCH_OVERHEAD) / completions, plan))
+        options.append((passes * (tokens + overhead) / completions, plan))
     if not options:
         return Updating(prompt + new, 16, layers, host_activations)
     best = next(plan for cost, plan in options if cost <= 1.03 * min(cost for cost, _ in options))

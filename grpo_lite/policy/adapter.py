@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from grpo_lite.errors import InputError
+from grpo_lite.policy.dense import dense_copy
 from grpo_lite.policy.linear import AdaptedLinear
 
 
@@ -86,7 +87,7 @@ class Adapter:
                         layer.pair = layer.pair[0].to(layer.dtype), layer.pair[1].to(layer.dtype)
                     copy_bytes -= layer.in_features * layer.out_features * layer.dtype.itemsize
                     if copy_bytes >= 0:
-                        layer.copy = layer.base_weight().t().clone(memory_format=torch.contiguous_format)
+                        layer.copy = dense_copy(layer.base_weight())
                         if merge and layer.pair:
                             layer.copy.addmm_(layer.pair[0].t(), layer.pair[1].t(), alpha=layer.scale)
                             layer.pair = None

@@ -14,6 +14,7 @@ from torch.nn.functional import rms_norm, silu
 
 from grpo_lite.policy.attention import Attender
 from grpo_lite.policy.block_attention import Scoring
+from grpo_lite.policy.dense import dense_copy, dense_product
 from grpo_lite.policy.linear import AdaptedLinear, adapter_gradients, with_adapter
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -38,14 +39,13 @@ class _Siblings:
         copies = [layer.copy for layer in self.layers if layer.copy is not None and layer.pair is None]
         if len(copies) == len(self.layers):
             biases = [layer.bias for layer in self.layers if layer.bias is not None]
-            self.joined = torch.cat(copies, dim=1), torch.cat(biases) if biases else None
+            self.joined = dense_copy(*(copy.t() for copy in copies)), torch.cat(biases) if biases else None
             for layer, columns in zip(self.layers, self.joined[0].split(self.sizes, dim=1)):
                 layer.copy = columns
 
     def together(self, x: Tensor) -> Tensor:
         assert self.joined
-        weight, bias = self.joined
-        return x @ weight if bias is None else torch.addmm(bias, x, weight)
+        return dense_product(x, *self.joined)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
         if self.joined:
@@ -84,10 +84,15 @@ class LeanLayer(nn.Module):
 
         if self.qkv.joined and not self.head_norms:  # q and k lie side by side, and turn together
             heads = [width // size for width in self.qkv.sizes]
-            qk, v = self.qkv.together(x).view(rows, -1, size).split_with_sizes([heads[0] + heads[1], heads[2]], 1)
+            qk, v = (
+                self.qkv.together(x)
+                .contiguous()
+                .view(rows, -1, size)
+                .split_with_sizes([heads[0] + heads[1], heads[2]], 1)
+            )
             q, k = rotated(qk).split_with_sizes(heads[:2], 1)
         else:
-            q, k, v = (part.view(rows, -1, size) for part in self.qkv(x))
+            q, k, v = (part.contiguous().view(rows, -1, size) for part in self.qkv(x))
             q, k = map(rotated, map(_norm, (q, k), self.head_norms) if self.head_norms else (q, k))
         return attender.attend(self.index, q, k, v, self.scoring).flatten(1)
 

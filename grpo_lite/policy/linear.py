@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from grpo_kernels import matmul_fp32
+from grpo_lite.policy.dense import dense_product, weight_goes_first
 
 # On some CPUs its import warns that it could not fetch an inference kernel, which is never used here.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -57,7 +58,7 @@ class AdaptedLinear(nn.Module):
 
     def product(self, x: Tensor) -> Tensor:
         if self.copy is not None:
-            return x @ self.copy if self.bias is None else torch.addmm(self.bias, x, self.copy)
+            return dense_product(x, self.copy, self.bias)
         if self.quant_state is None:
             return nn.functional.linear(x, self.stored, self.bias)
         return self.bnb.matmul_4bit(x, self.stored, quant_state=self.quant_state, bias=self.bias)
@@ -72,12 +73,13 @@ class AdaptedLinear(nn.Module):
         """`total + rows(x)`; without gradients it is in place, and with a merged copy one operator."""
         if torch.is_grad_enabled():
             return total + self.rows(x)
-        if self.copy is not None and self.pair is None and self.bias is None:
+        if self.copy is not None and self.pair is None and self.bias is None and not weight_goes_first(x, self.copy):
             return total.addmm_(x, self.copy)
         return total.add_(self.rows(x))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.rows(x.reshape(-1, self.in_features).to(self.dtype)).view(*x.shape[:-1], self.out_features)
+        out = self.rows(x.reshape(-1, self.in_features).to(self.dtype))
+        return out.contiguous().view(*x.shape[:-1], self.out_features)
 
 
 def with_adapter(x: Tensor, a: Tensor, b: Tensor, layer: AdaptedLinear) -> tuple[Tensor, Tensor]:

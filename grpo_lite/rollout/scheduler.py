@@ -12,6 +12,7 @@ from grpo_lite.rollout.groups import Completion, Request
 from grpo_lite.rollout.prefill import prefill, prefill_prefix
 
 STEPS_PER_POLL = 8  # with graphs; an eager step is slow enough to look after each
+ROW_TILE = 8  # matrix products work on tiles of rows, and a ragged tile costs no less than a full one
 
 
 @dataclass
@@ -51,6 +52,8 @@ class Scheduler:
         if self.decoder.policy.graphs:
             width = self.plan.width if self.waiting else max(4, 1 << (width - 1).bit_length())
             span = max(256, 1 << (span - 1).bit_length())
+        elif width > ROW_TILE:
+            width += -width % ROW_TILE
         return min(width, self.plan.width), min(span, self.decoder.cache.length)
 
     def _admit(self) -> None:
