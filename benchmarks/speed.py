@@ -27,7 +27,7 @@ GROUP, NEW_TOKENS, BETA, RATE = 8, 128, 0.04, 3e-5
 
 def write_recipe(args: argparse.Namespace, workload: str, folder: Path) -> Path:
     rows = [json.loads(line) for line in args.data.read_text(encoding="utf-8").splitlines()]
-    examples = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in rows[-4:])
+    examples = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in rows[-3:])
     prefix = examples + "Question: " if workload == "long" else ""
     lines = [json.dumps({"question": prefix + row["question"]}) for row in rows[:200]]
     (folder / "rows.jsonl").write_text("\n".join(lines), encoding="utf-8")

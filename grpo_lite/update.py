@@ -10,7 +10,7 @@ from torch import Tensor
 from grpo_kernels import EXPONENT_CAP
 from grpo_lite.memory.choices import Updating
 from grpo_lite.objective import Objective, token_losses
-from grpo_lite.policy.packing import Tokens
+from grpo_lite.policy.packing import MIN_UPDATE_PREFIX, Tokens, common_prefix
 from grpo_lite.policy.policy import Policy
 from grpo_lite.rollout.groups import Completion
 
@@ -35,20 +35,22 @@ def _by_prompt(samples: Sequence[Sample]) -> list[list[Sample]]:
 
 
 def micro_batches(samples: Sequence[Sample], max_tokens: int) -> Iterator[list[Sample]]:
-    """Whole groups where they fit. A split group pays for its prompt in each part."""
+    """Whole groups where they fit. A split group pays for its prompt in each part; a common prefix, once a batch."""
+    groups = _by_prompt(samples)
+    prefix = len(common_prefix([group[0].prompt[:-1] for group in groups], MIN_UPDATE_PREFIX))
     batch: list[Sample] = []
-    used = 0
-    for group in _by_prompt(samples):
-        prompt = len(group[0].prompt) - 1
+    used = prefix
+    for group in groups:
+        prompt = len(group[0].prompt) - 1 - prefix
         whole = prompt + sum(len(sample.completion.tokens) for sample in group)
         if batch and used + whole > max_tokens:
             yield batch
-            batch, used = [], 0
+            batch, used = [], prefix
         used += prompt
         for sample in group:
             if batch and used + len(sample.completion.tokens) > max_tokens:
                 yield batch
-                batch, used = [], prompt
+                batch, used = [], prefix + prompt
             batch.append(sample)
             used += len(sample.completion.tokens)
     if batch:

@@ -189,3 +189,14 @@ def test_micro_batches_keep_to_their_tokens(limit):
             len(s.completion.tokens) for s in batch
         )
         assert tokens <= limit or len(batch) == 1
+
+
+@pytest.mark.parametrize(("limit", "count"), [(160, 1), (159, 2), (130, 2), (115, 4), (0, 8)])
+def test_micro_batches_count_a_common_prefix_once(limit, count):
+    prompts = [[1] * 100 + [first] * 6 for first in range(2, 6)]
+    samples = [Sample(prompt, Completion([9] * 5, [0.0] * 5, False), 1.0, 1.0) for prompt in prompts for _ in range(2)]
+    batches = list(micro_batches(samples, limit))
+    assert len(batches) == count and [sample for batch in batches for sample in batch] == samples
+    for batch in batches:
+        groups = [(p, [s.completion.tokens for s in batch if s.prompt is p]) for p in prompts]
+        assert len(pack_groups([group for group in groups if group[1]]).ids) <= max(limit, 110)

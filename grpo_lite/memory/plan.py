@@ -114,6 +114,7 @@ def _updating(work: Workload, room: int, host_activations: bool, overhead: int) 
     def fits(plan: Updating) -> bool:
         return sum(work.updating(plan).values()) <= room
 
+    overhead = max(overhead, prompt // 4)  # long prompts tend to share a prefix, which each micro-batch computes again
     options: list[tuple[float, Updating]] = []
     for completions in range(1, (work.prompts * work.group_size if work.shape.shared else 1) + 1):
         tokens = math.ceil(completions / work.group_size) * prompt + completions * new
