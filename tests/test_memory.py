@@ -39,7 +39,7 @@ ROOMY = Choices(Decoding(12, 3, 100, GB // 8), Decoding(4, 4, 100, 0), Updating(
 @pytest.mark.parametrize(("size", "new_tokens", "budget"), ROWS)
 def test_each_promised_row_fits_by_count_and_the_plan_is_close_above_it(size, new_tokens, budget):
     plan = row_plan(size, new_tokens, budget)
-    counted = count_step(qwen_config(size), LoraSpec(), plan, HALF)
+    counted = count_step(qwen_config(size), LoraSpec(), plan, HALF, batches=1)  # the benchmark runs a second
     assert plan.allowance >= 0.6 * GB and max(counted.values()) + plan.allowance <= budget * GB
     assert {phase: counted[phase] for phase in plan.phases if counted[phase] > plan.tensors(phase)} == {}
     assert all(plan.tensors(phase) <= 1.15 * counted[phase] for phase in ("rollout", "update"))
@@ -261,7 +261,9 @@ def test_a_step_on_another_device_mixes_none_and_reads_nothing_back(family, nf4)
 
 @pytest.mark.skipif(not torch.version.cuda, reason="fake CUDA tensors need a CUDA build of torch")
 @pytest.mark.parametrize("host_embeddings", [False, True])
-def test_a_rollout_and_scoring_on_a_fake_card(host_embeddings):
+def test_a_rollout_and_scoring_on_a_fake_card(host_embeddings, monkeypatch):
+    # Otherwise torch computes one-element tensors for real, which takes a driver.
+    monkeypatch.setattr("torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT", -1)
     model = skeleton(tiny.config())
     with fake_tensors(), torch.no_grad():
         policy = assemble(model, Runtime(torch.device("cuda", 0), torch.float16), LoraSpec(), True, 0, host_embeddings)

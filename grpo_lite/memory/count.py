@@ -78,11 +78,13 @@ def fake_tensors() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
-def count_step(config: Any, lora: LoraSpec, plan: Plan, runtime: Runtime, fake: bool = True) -> dict[str, int]:
+def count_step(
+    config: Any, lora: LoraSpec, plan: Plan, runtime: Runtime, fake: bool = True, batches: int = 2
+) -> dict[str, int]:
     """Peak live bytes in each phase of a worst-case step on random weights, and what is held between phases.
 
     Repeats that cannot raise the peak are left out: decode steps between the first and the last,
-    completions after the second batch of them, and micro-batches after the second.
+    completions after the second batch of them, and micro-batches after the first `batches`.
     """
     model, work, chosen = skeleton(config), plan.work, plan.choices
     with fake_tensors() if fake else contextlib.nullcontext(), LiveBytes(runtime.device.type) as count:
@@ -96,7 +98,7 @@ def count_step(config: Any, lora: LoraSpec, plan: Plan, runtime: Runtime, fake: 
         peaks |= {"rollout": count.take_peak(), "after rollout": count.live}
 
         samples = [Sample(group.prompt, completion, 1.0, 1e-4) for group in groups for completion in group.completions]
-        samples = [s for batch in list(micro_batches(samples, chosen.update.micro_batch_tokens))[:2] for s in batch]
+        samples = [s for part in list(micro_batches(samples, chosen.update.micro_batch_tokens))[:batches] for s in part]
         accumulate(policy, samples, Objective(beta=0.04 * work.reference_pass), 1.0, chosen.update)
         optimizer.step(1e-5, 1.0, 1.0)
         del samples
