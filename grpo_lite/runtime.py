@@ -119,9 +119,9 @@ def pick_runtime(section: "schema.Runtime") -> Runtime:
             log.warning("%s. Using the PyTorch kernels, which need no more memory.", problem)
         else:
             backend = "triton"
-    if cuda and backend == "torch" and hasattr(torch.backends, "python_native"):
+    if cuda and backend == "torch" and (native := getattr(torch.backends, "python_native", None)):
         # Newer torch runs some of its own operators through Triton, and has no fallback if that cannot build.
-        torch.backends.python_native.triton.enabled = False
+        native.triton.enabled = False
     return Runtime(device, dtype, backend, graphs=cuda and section.cuda_graphs)
 
 
