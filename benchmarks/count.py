@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -100,10 +101,10 @@ class ScriptedDecoder(Decoder):
         scheduler.run_single_turns()
         return scheduler
 
-    def prepare(self, pool: PagePool, chunks: Sequence[Chunk]) -> None:
+    def prepare(self, pool: PagePool, stages: Sequence[Sequence[Chunk]]) -> None:
         self.weights.give_up(pool.size * self.cache.pages.shape[1])
         self.pool = pool
-        if chunks:
+        if chunks := [chunk for stage in stages for chunk in stage if chunk.tokens]:
             self.prefills.append(chunks)
 
     def decode(self, rows: Sequence[Row], steps: int) -> tuple[list[list[int]], list[list[float]]]:
@@ -117,17 +118,17 @@ class ScriptedDecoder(Decoder):
     def run_extremes(self) -> None:
         """The fullest prefill pass, the end of the longest recomputation, and the widest and the largest step."""
         limit, work = self.plan.prefill_tokens, self.params.max_new_tokens - MAX_STEPS
-        fullest, tokens = [], 0
-        for chunk in self.prefills[0]:
-            if (tokens := tokens + len(chunk.tokens)) <= limit or not any(x.tokens for x in fullest):
-                fullest.append(Chunk(chunk.tokens[:limit], chunk.slots[:limit], chunk.context))
-        longest = max(len(chunk.tokens) + len(chunk.context) for chunk in self.prefills[0]) + work
-        last = min(limit, longest)
-        super().prepare(self.pool, [*fullest, Chunk([0] * last, [0] * last, [0] * (longest - last))])
+        fullest, tokens, first = [], 0, self.prefills[0] if self.prefills else []
+        for chunk in first:
+            if (tokens := tokens + len(chunk.tokens)) <= limit or not fullest:
+                fullest.append(next(chunk.pieces(limit)))
+        longest = max((chunk.slots.shape[1] for chunk in first), default=0) + work
+        recomputed = Chunk([0] * min(limit, longest), np.zeros((self.cache.layout.tables, longest), np.int64))
+        super().prepare(self.pool, [fullest, [recomputed]])
         widest = max(self.steps, key=lambda shape: (shape.rows, shape.own_pages))
         largest = max(self.steps, key=lambda shape: shape.rows * (shape.own_pages + shape.prompt_pages))
         for shape in {widest, largest}:
-            self.step(Batch(shape, self.policy.hardware.device))
+            self.step(Batch(shape, self.policy.hardware.device, self.cache.layout))
 
 
 class _AttentionBackward(TorchDispatchMode):
@@ -169,7 +170,11 @@ def count_step(config: Any, plan: Plan, hardware: Hardware, fake: bool = True, b
         peaks |= {"rollout": count.take_peak(), "after rollout": count.live}
 
         samples = worst_samples(work.prompts, work.group_size, work.prompt_tokens, work.new_tokens)
-        samples = [s for part in list(micro_batches(samples, chosen.update.micro_batch_tokens))[:batches] for s in part]
+        samples = [
+            s
+            for part in list(micro_batches(samples, chosen.update.micro_batch_tokens, work.spec.padding))[:batches]
+            for s in part
+        ]
         accumulate(policy, samples, Objective(beta=0.04 * work.reference_pass), 1.0, chosen.update)
         optimizer.step(1e-5, 1.0, 1.0)
         policy.adapter.drop_grad()

@@ -67,7 +67,7 @@ def counting() -> Iterator[Counter[str]]:
         with (
             mock.patch.object(KernelInterface, "__getitem__", launcher),
             mock.patch("grpo_kernels.backend.triton_problem", lambda _: None),
-            mock.patch("grpo_lite.model.llama.rms_norm", lambda x, shape, weight, epsilon: x * weight),
+            mock.patch("grpo_kernels.norm.rms_norm", lambda x, shape, weight, epsilon: x * weight),
         ):
             yield launches.by_name
 
@@ -76,7 +76,7 @@ def counting() -> Iterator[Counter[str]]:
 def decode_step(policy: Policy, rows: int = 32) -> Counter[str]:
     decoder = Decoder(policy, SamplingParams(8, 1024, ()), RolloutPlan(rows, 4, 256, 64 * GB), GraphChecks())
     decoder.begin(100)
-    batch = Batch(Shape(rows, 4, 8, 16, 64), policy.hardware.device)
+    batch = Batch(Shape(rows, 4, 8, 16, 64), policy.hardware.device, decoder.cache.layout)
     with counting() as launches:
         decoder.step(batch)
     return launches

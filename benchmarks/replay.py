@@ -47,6 +47,8 @@ class ShapesOnly(TorchDispatchMode):
         if func.is_view and not to_host:
             return func(*args, **kwargs)
         flat = [x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, list | tuple) else (arg,))]
+        if func is aten.normal_.default:  # a table in host memory then takes none
+            return args[0]
         if not any(isinstance(x, torch.Tensor) and x.is_meta for x in flat):
             return func(*args, **kwargs)
         if func._schema.is_mutable:
@@ -138,7 +140,7 @@ def replay(config: Any, plan: Plan, dtype: torch.dtype = torch.bfloat16) -> Repl
         engine.sample(worst_requests(prompts, work.prompt_tokens), params, phase)
 
     def update(samples: list) -> None:
-        batches = list(micro_batches(samples, plan.choices.update.micro_batch_tokens))
+        batches = list(micro_batches(samples, plan.choices.update.micro_batch_tokens, work.spec.padding))
         engine.gradient(
             [sample for batch in batches[:2] for sample in batch], Objective(beta=0.04 * work.reference_pass), 1.0
         )

@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import psutil
+import transformers
 
 from benchmarks.limits import decode_operators, machine_limits, step_floor
 from grpo_lite import load_recipe
@@ -23,6 +24,30 @@ from grpo_lite.base.hardware import pick_hardware
 from grpo_lite.training.preflight import open_rubric, preflight
 
 GROUP, NEW_TOKENS, BETA, RATE = 8, 128, 0.04, 3e-5
+
+
+# Hybrid models of about 69 million parameters, for --random.
+SIZES = dict(
+    hidden_size=512, num_hidden_layers=12, num_attention_heads=8, num_key_value_heads=2, tie_word_embeddings=True
+)
+RANDOM = {
+    "qwen3_5_text": SIZES
+    | dict(intermediate_size=1536, head_dim=64, linear_key_head_dim=64, linear_value_head_dim=64)
+    | dict(linear_num_key_heads=8, linear_num_value_heads=8),
+    "lfm2": SIZES | dict(intermediate_size=1792, block_auto_adjust_ff_dim=False, full_attn_idxs=[2, 5, 8, 10]),
+}
+
+
+def write_random_model(family: str, tokenizer_of: str, folder: Path) -> str:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_of)
+    ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    transformers.set_seed(0)
+    config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), **ids, **RANDOM[family])
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    print(f"A random {family} model of {model.num_parameters() / 1e6:.0f} million parameters")
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def write_recipe(args: argparse.Namespace, workload: str, folder: Path) -> Path:
@@ -124,6 +149,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="GSM8K's train.jsonl")
     parser.add_argument("--out", type=Path, default=Path("speed.json"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--random", choices=RANDOM, help="a random model of this family, with the tokenizer of --model")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--workloads", nargs="+", choices=["short", "long"], default=["short", "long"])
     parser.add_argument("--steps", type=int, default=3)
@@ -137,8 +163,12 @@ def main() -> None:
 
     results: dict = {}
     with tempfile.TemporaryDirectory() as scratch:
+        if args.random:
+            args.model = write_random_model(args.random, args.model, Path(scratch, "model"))
         for workload in args.workloads:
             results[workload] = compare(args, workload, Path(scratch))
+        if args.random:
+            return args.out.write_text(json.dumps(results, indent=2), encoding="utf-8")
         recipe = load_recipe(Path(scratch, "recipe.yaml"))
     hardware = pick_hardware(recipe.runtime)
     results |= {"hardware": hardware.name, "limits": machine_limits(hardware), "decode_step": decode_operators(recipe)}

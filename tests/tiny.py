@@ -53,22 +53,75 @@ OTHERS = {
     "cohere": COMMON | dict(logit_scale=0.3),
     "granite": COMMON | dict(logits_scaling=4.0),
     "phi": COMMON,
-    "gemma3_text": COMMON | dict(head_dim=16, sliding_window=6, layer_types=["sliding_attention", "full_attention"]),
     "bloom": dict(vocab_size=VOCABULARY, hidden_size=64, n_layer=2, n_head=4, initializer_range=0.15),
-    "lfm2": COMMON | dict(layer_types=["conv", "full_attention"]),
+    "lfm2_moe": COMMON | dict(layer_types=["conv", "full_attention"], num_dense_layers=2),
+}
+SLIDING, FULL = "sliding_attention", "full_attention"
+TODAYS = {
+    "qwen3_5_text": COMMON
+    | dict(num_hidden_layers=3, layer_types=["linear_attention", FULL, "linear_attention"], head_dim=32)
+    | dict(linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=8, linear_value_head_dim=16)
+    | dict(
+        rope_parameters=dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.25, mrope_section=[2, 1, 1])
+    ),
+    "lfm2": COMMON | dict(num_hidden_layers=3, layer_types=["conv", FULL, "conv"], block_auto_adjust_ff_dim=False),
+    "gemma3_text": COMMON | dict(head_dim=16, query_pre_attn_scalar=16, sliding_window=6, layer_types=[SLIDING, FULL]),
+    "gemma4_text": COMMON
+    | dict(num_hidden_layers=5, layer_types=[SLIDING, SLIDING, FULL, SLIDING, FULL], num_kv_shared_layers=2)
+    | dict(head_dim=16, global_head_dim=32, sliding_window=6, use_double_wide_mlp=True, final_logit_softcapping=4.0)
+    | dict(hidden_size_per_layer_input=32, vocab_size_per_layer_input=VOCABULARY, initializer_range=0.08),
+    "ministral3": COMMON
+    | dict(head_dim=16, max_position_embeddings=512)
+    | dict(
+        rope_parameters=dict(rope_type="yarn", rope_theta=1e4, factor=16.0, original_max_position_embeddings=32)
+        | dict(beta_fast=32.0, beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3)
+    ),
+    "smollm3": COMMON | dict(num_hidden_layers=4),
+    "phi4_mini": COMMON
+    | dict(tie_word_embeddings=True, original_max_position_embeddings=512)
+    | dict(
+        rope_parameters=dict(rope_type="longrope", rope_theta=1e4, partial_rotary_factor=0.75)
+        | dict(short_factor=[1.0, 1.1, 1.2, 1.3, 1.4, 1.5], long_factor=[4.0] * 6)
+    ),
+}
+TOWER = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+WRAPPERS = {  # the family of the text model, and the rest of the config
+    "qwen3_5": (
+        "qwen3_5_text",
+        dict(vision_config=dict(depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=64)),
+    ),
+    "gemma3": ("gemma3_text", dict(vision_config=TOWER | dict(image_size=32), mm_tokens_per_image=4)),
+    "gemma4": (
+        "gemma4_text",
+        dict(
+            vision_config=TOWER | dict(num_key_value_heads=2, head_dim=16, position_embedding_size=16),
+            audio_config=None,
+        ),
+    ),
+    "mistral3": (
+        "ministral3",
+        dict(vision_config=TOWER | dict(model_type="pixtral", head_dim=16), tie_word_embeddings=False),
+    ),
 }
 
 
 def config(family="llama", **changes):
-    return transformers.AutoConfig.for_model(family, **copy.deepcopy((FAMILIES | OTHERS)[family]) | changes)
+    if family in WRAPPERS:
+        text, rest = copy.deepcopy(WRAPPERS[family])
+        return transformers.AutoConfig.for_model(family, text_config=config(text, **changes), **rest)
+    settings = copy.deepcopy((FAMILIES | OTHERS | TODAYS)[family]) | changes
+    return transformers.AutoConfig.for_model("phi3" if family == "phi4_mini" else family, **settings)
 
 
 def model(family="llama", **changes):
     torch.manual_seed(0)
-    made = transformers.AutoModelForCausalLM.from_config(config(family, **changes), attn_implementation="eager")
-    for parameter in made.parameters():
-        if parameter.ndim == 1:  # biases and norms: left at 0 and 1, a decoder that ignored them would pass
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    kind = transformers.AutoModelForImageTextToText if family in WRAPPERS else transformers.AutoModelForCausalLM
+    made = kind.from_config(config(family, **changes), attn_implementation="eager")
+    for name, tensor in made.state_dict().items():
+        if tensor.ndim == 1:  # biases and norms: left at 0 and 1, a decoder that ignored them would pass
+            tensor += 0.2 * torch.randn_like(tensor)
+        if name.endswith("A_log"):  # from a slow decay to a fast one, so that the state matters
+            tensor.copy_(torch.linspace(-5, 2, len(tensor)))
     return made.eval()
 
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from grpo_kernels import Backend, grpo_token_loss, k3_kl
+from grpo_kernels.delta_rule import DeltaBackend
+from grpo_kernels.delta_step import delta_step
 from grpo_kernels.dither import add_dithered, dither_noise
 from grpo_kernels.norm import add_and_norm
 from grpo_kernels.paged_attention import paged_attention
@@ -14,10 +16,12 @@ from grpo_kernels.swiglu import swiglu
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.checks.compare import Problem, disagreement, random_tensor
 from grpo_lite.model.attention import PackedAttention
+from grpo_lite.model.forks import Forks
 from grpo_lite.model.head import Head
+from grpo_lite.model.mixers import SelfAttention
 from grpo_lite.model.packing import pack_groups
 from grpo_lite.model.policy import Policy
-from grpo_lite.model.spec import Attention
+from grpo_lite.model.spec import Attention, Recurrence
 from grpo_lite.rollout.batch import Batch, Row, Shape
 from grpo_lite.rollout.cache import PAGE, RESERVED_PAGES, pages_for
 from grpo_lite.rollout.weights import FUSED_ROWS, DecodingWeights
@@ -88,6 +92,41 @@ def decode_attention_problem(hardware: Hardware, attention: Attention) -> Proble
     return disagreement(run("triton"), run("torch"), hardware.dtype)
 
 
+def _delta_inputs(hardware: Hardware, mixer: Recurrence, tokens: int) -> list[Tensor]:
+    """q, k, v, g and beta, with a decay slow enough for a state to matter."""
+    shapes = (mixer.key_heads, mixer.key_size), (mixer.key_heads, mixer.key_size), (mixer.heads, mixer.value_size)
+    q, k, v = (random_tensor(hardware, tokens, *shape, seed=at) for at, shape in enumerate(shapes))
+    g, beta = random_tensor(hardware, 2, tokens, mixer.heads, seed=3).float().sigmoid()
+    return [q, k, v, -0.02 * g, beta]
+
+
+def delta_rule_problem(hardware: Hardware, mixer: Recurrence) -> Problem:
+    """Values, states and gradients of flash-linear-attention's kernels and PyTorch's, through two forks."""
+    lengths, starts = [70, 5, 1, 66], [0, 1, 2, 2]
+    inputs = _delta_inputs(hardware, mixer, sum(lengths))
+    given = random_tensor(hardware, 1, mixer.heads, mixer.key_size, mixer.value_size).float()
+
+    def run(backend: DeltaBackend) -> list[Tensor]:
+        leaves = [x.clone().requires_grad_() for x in inputs]
+        out, states = Forks(lengths, starts, 1, hardware.device, backend).delta_rule_from(given, leaves, True)
+        assert states is not None
+        upstream = random_tensor(hardware, *out.shape, seed=4)
+        return [out.detach(), states.detach(), *torch.autograd.grad(out, leaves, upstream)]
+
+    return disagreement(run("fla"), run("torch"), torch.bfloat16)  # it multiplies in TF32 even where all is fp32
+
+
+def delta_step_problem(hardware: Hardware, mixer: Recurrence) -> Problem:
+    q, k, v, g, beta = _delta_inputs(hardware, mixer, 3)
+
+    def run(backend: Backend) -> list[Tensor]:
+        states = random_tensor(hardware, 3, mixer.heads, mixer.key_size, mixer.value_size).float()
+        live = torch.tensor([1, 0, 1]).to(hardware.device)
+        return [delta_step(q, k, v, g, beta, states, live, backend), states]
+
+    return disagreement(run("triton"), run("torch"), hardware.dtype)
+
+
 def layer_kernel_problem(policy: Policy) -> Problem:
     """Triton's RoPE, norm, activation, dithered sum and int8 head against PyTorch's."""
     hardware, spec = policy.hardware, policy.spec
@@ -102,14 +141,18 @@ def layer_kernel_problem(policy: Policy) -> Problem:
             results.append(add_dithered(hidden.clone(), update, dither_noise(spec.hidden, hardware.device), backend))
         if policy.head and policy.head.weight_scales is not None:
             results.append(policy.head.logits(random(3, policy.head.weight.shape[1], seed=0), backend))
-        if policy.llama:
-            attention, size = spec.attention(0), spec.attention(0).head_size
+        if policy.own:
+            mixer = next(layer.mixer for layer in policy.own.layers if isinstance(layer.mixer, SelfAttention))
+            attention, size, norm = mixer.attention, mixer.attention.head_size, policy.own.final_norm.weight
+            rotated = policy.own.angles(slots.page, hardware.dtype).cos.shape[-1]
             qkv = random(3, attention.heads + 2 * attention.key_heads, size, seed=2)
             q, k, v = qkv.split([attention.heads, attention.key_heads, attention.key_heads], dim=1)
-            (cos, sin), (keys, values) = random(2, 3, 1, size, seed=3), qkv.new_zeros((2, 2, k.shape[1], PAGE, size))
-            norms = policy.llama.layers[0].head_norms and HeadNorms(random(size, seed=4), random(size, seed=5), 1e-6)
+            (cos, sin), (keys, values) = random(2, 3, 1, rotated, seed=3), qkv.new_zeros((2, 2, k.shape[1], PAGE, size))
+            norms = mixer.head_norms and HeadNorms(
+                random(size, seed=4).to(norm.dtype), random(size, seed=5).to(norm.dtype), 1e-6
+            )
             results += [rope_and_store(q, k, v, cos, sin, keys, values, slots, norms, backend), keys, values]
-            results += [add_and_norm(hidden, update, random(spec.hidden, seed=6), 1e-6, backend), hidden]
+            results += [add_and_norm(hidden, update, random(spec.hidden, seed=6).to(norm.dtype), 1e-6, backend), hidden]
             gate, up = random(3, 2 * spec.layers[0].mlp, seed=7).chunk(2, dim=1)
             results.append(swiglu(gate, up, backend))
         return results

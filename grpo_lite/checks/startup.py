@@ -24,6 +24,7 @@ FALLBACKS: dict[str, tuple[Any, str]] = {
     "dense_copies": (False, "Decoding without dense copies of the weights"),
     "decode_kernels": ("torch", "Decoding with the PyTorch kernels instead of Triton's"),
     "loss_kernels": ("torch", "Using the PyTorch kernels for the loss instead of Triton's"),
+    "delta_kernels": ("torch", "Using the PyTorch kernels for the delta rule instead of flash-linear-attention's"),
     "fused_attention": (False, "Using tiled attention instead of the fused kernel"),
     "own_layers": (False, "Using the stock layers instead of ours"),
     "fused_optimizer": (False, "Using the plain AdamW instead of the fused one"),
@@ -80,9 +81,15 @@ def _check_operations(policy: Policy, trial: RolloutPlan, training: bool) -> Pol
                 policy = _give_up(policy, path, problem)
 
     if policy.paths.shared_prompts:
-        attentions = [(hardware, attention) for attention in dict.fromkeys(policy.spec.attentions)]
+        attentions = [
+            (hardware, attention)
+            for attention in {dataclasses.replace(x, shares=None): None for x in policy.spec.attentions}
+        ]
         check("fused_attention", operations.fused_attention_problem, attentions)
         check("decode_kernels", operations.decode_attention_problem, attentions)
+        rules = [(hardware, mixer) for mixer in set(policy.spec.recurrences) if mixer.heads]
+        check("delta_kernels", operations.delta_rule_problem, rules)
+        check("decode_kernels", operations.delta_step_problem, rules)
     check("decode_kernels", operations.layer_kernel_problem, [(policy,)])
     if policy.head:
         check("loss_kernels", operations.loss_kernel_problem, [(hardware, policy.head)])
@@ -105,7 +112,8 @@ def _check_whole_model(policy: Policy, probe: Tokens, trial: RolloutPlan, update
 
     if not (problem := problem_of(policy)):
         return policy
-    for path in ("dense_copies", "decode_kernels", "own_layers"):
+    # Stock recurrent layers cannot fork, so without our own there is only the plain path.
+    for path in ("dense_copies", "decode_kernels", "delta_kernels" if policy.spec.recurrences else "own_layers"):
         if _is_on(policy, path) and not problem_of(_without(policy, path)):
             return _give_up(policy, path, problem)
     if policy.paths.shared_prompts:

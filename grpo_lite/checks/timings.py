@@ -76,8 +76,10 @@ def _time_decoder(decoder: Decoder) -> tuple[float, int]:
     plan, params = decoder.plan, decoder.params
     prompts = min(plan.prompts, -(-plan.width // params.group_size))
     width = min(plan.width, prompts * params.group_size)
-    room = (len(decoder.cache.pages) - RESERVED_PAGES) // (prompts + width)
-    pages = max(1, min(room, pages_for(min(TYPICAL_TOKENS, params.max_new_tokens))))
+    tables = decoder.cache.layout.tables
+    room = (len(decoder.cache.pages) - RESERVED_PAGES) // (prompts + width) // tables
+    tokens = PAGE * max(1, min(room, pages_for(min(TYPICAL_TOKENS, params.max_new_tokens))))
+    pages = tokens // PAGE * tables
     pool = decoder.begin(RESERVED_PAGES + (prompts + width) * pages)
     cached = pool.take(min(pool.available, (prompts + width) * pages))
     decoder.prepare(pool, [])
@@ -86,7 +88,7 @@ def _time_decoder(decoder: Decoder) -> tuple[float, int]:
         return [cached[(at * pages + page) % len(cached)] for page in range(pages)]
 
     steps = min(decoder.max_steps, params.max_new_tokens)
-    prompt_length, length = pages * PAGE // 2, min(pages * PAGE, params.max_new_tokens) - steps
+    prompt_length, length = tokens // 2, min(tokens, params.max_new_tokens) - steps
     rows = [
         Row(
             0,
@@ -96,6 +98,7 @@ def _time_decoder(decoder: Decoder) -> tuple[float, int]:
             run_of_pages(prompts + at),
             length,
             (),
+            state=at,
         )
         for at in range(width)
     ]

@@ -9,6 +9,7 @@ from grpo_lite.base.choices import RolloutPlan, UpdatePlan
 from grpo_lite.checks.compare import Problem, relative_error
 from grpo_lite.model.packing import Tokens
 from grpo_lite.model.policy import Batch, Policy
+from grpo_lite.planner.estimate import TRIAL_ROWS
 from grpo_lite.rollout.sampler import Sampler
 from grpo_lite.rollout.trajectory import Request, SamplingParams
 
@@ -29,7 +30,7 @@ def logprob_problem(policy: Policy, probe: Tokens, slab_bytes: int, split_produc
     policy = policy.taking(graphs=False)  # each graph checks itself when it is captured
     requests = [Request(prompt, (at,)) for at, prompt in enumerate(_prompts(probe))]
     plan = RolloutPlan(
-        width=4, prompts=2, prefill_tokens=len(probe), slab_bytes=slab_bytes, split_products=split_products
+        width=TRIAL_ROWS, prompts=2, prefill_tokens=len(probe), slab_bytes=slab_bytes, split_products=split_products
     )
     groups = Sampler(policy).sample(requests, SamplingParams(2, 3, (), TEMPERATURE), plan).groups
     batch = [(group.prompt, [completion.tokens for completion in group.completions]) for group in groups]

@@ -81,7 +81,7 @@ def plan(recipe: RecipeName, as_json: AsJson = False, overrides: Overrides = Non
 
     from grpo_lite.cli.views import show_plan
     from grpo_lite.model.source import load_config
-    from grpo_lite.planner.advice import advice, require_fit
+    from grpo_lite.planner.advice import advice, require_fit, warn_of_caveats
     from grpo_lite.planner.for_recipe import hardware_to_plan_for, plan_recipe
 
     hardware = hardware_to_plan_for(loaded)
@@ -90,6 +90,7 @@ def plan(recipe: RecipeName, as_json: AsJson = False, overrides: Overrides = Non
         print(json.dumps(made.as_json() | {"advice": [] if made.fits else advice(made)}, indent=2))
     else:
         show_plan(made, hardware, stdout)
+    warn_of_caveats(made)
     require_fit(made)
 
 

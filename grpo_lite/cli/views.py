@@ -28,7 +28,12 @@ def show_plan(plan: "Plan", hardware: "Hardware", console: Console) -> None:
     on_host = {"activations": chosen.update.host_activations, "optimizer": chosen.host_optimizer}
     on_host["input embeddings"] = chosen.host_embeddings
     outcome = "fits" if plan.fits else "does not fit"
+    on_host["per-layer embeddings"] = work.spec.per_layer_embeddings > 0
+    path = f"fast, on {'our own' if work.paths.own_layers else 'the stock'} layers"
+    if reason := work.spec.why_not_shared(work.prompt_tokens + work.new_tokens):
+        path = f"plain, which is slower, because {reason}"
     lines = [
+        f"Path: {path}.",
         f"Peak {plan.peak / GB:.2f} GB of a {plan.budget / GB:.2f} GB budget: it {outcome}.",
         f"Rollout: up to {chosen.rollout.width} of {work.prompts * work.group_size} completions at once, "
         f"and a cache for {work.cache_tokens(chosen.rollout):,} of their tokens.",

@@ -15,11 +15,11 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from grpo_lite.base.errors import InputError
+from grpo_lite.model.families import OWN_LAYERS
 from grpo_lite.model.files import is_unread, values_of
 from grpo_lite.model.int8 import as_in_int8
 from grpo_lite.model.linear import quantize
 from grpo_lite.model.source import find_linears, skeleton
-from grpo_lite.model.spec import LLAMA_LIKE
 
 SHARD_BYTES = 2**29
 
@@ -82,7 +82,7 @@ def write_merged(folder: Path, merge: Merge, dtype: torch.dtype) -> None:
     buffers = {name: buffer for name, buffer in merge.model.named_buffers() if name in model.state_dict()}
     tensors = ((name, narrowed(name, tensor, dtype)) for name, tensor in merge.tensors(dtype))
     # Where transformers has converted a model's tensors, only it can convert them back, and it needs them all.
-    if is_unread(merge.model) or merge.model.config.model_type in LLAMA_LIKE:
+    if is_unread(merge.model) or merge.model.config.model_type in OWN_LAYERS:
         write_shards(folder, itertools.chain(tensors, buffers.items()))
         config.dtype, config.architectures = dtype, [type(model).__name__]
         config.save_pretrained(folder)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.model.linear import AdaptedLinear, Pair
+from grpo_lite.model.wrappers import renamed
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Adapter:
         return {key: piece.view(shape) for (key, shape), piece in zip(self.shapes.items(), pieces)}
 
     def fill(self, flat: Tensor, tensors: Mapping[str, Tensor]) -> None:
+        tensors = renamed(tensors, self.shapes)
         found = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
         if found != self.shapes:
             key = next(key for key in {**found, **self.shapes} if found.get(key) != self.shapes.get(key))

@@ -3,17 +3,19 @@
 import functools
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import cached_file
 
 from grpo_lite.base.errors import InputError, brief
 from grpo_lite.model.source import load_config, load_hint, skeleton
+from grpo_lite.model.wrappers import in_tower, is_wrapper, renamed, text_config
 
 
 def placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
@@ -36,18 +38,20 @@ def is_unread(model: Any) -> bool:
 
 
 def read_model(name: str, revision: str | None) -> Any:
-    """The stock model on the host, in the dtype it was saved in. Get each parameter through `values_of`.
+    """The stock text model on the host, in the dtype it was saved in. Get each parameter through `values_of`.
 
     If its files hold its tensors under their own names, none has been read yet. Otherwise transformers has converted
     them, and maps the files or, on Windows, holds them in memory.
     """
+    config = load_config(name, revision)
     try:
-        if model := _with_unread_parameters(name, revision):
+        if model := _with_unread_parameters(name, revision, config):
             return model
     except (OSError, ValueError, KeyError, SafetensorError):  # transformers knows other layouts, and words the errors
         pass
+    kind = AutoModelForImageTextToText if is_wrapper(config) else AutoModelForCausalLM
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = kind.from_pretrained(
             name, revision=revision, dtype="auto", device_map="cpu", output_loading_info=True, trust_remote_code=False
         )
     except MemoryError:
@@ -56,9 +60,17 @@ def read_model(name: str, revision: str | None) -> Any:
         raise InputError(
             f"model.name: cannot load the weights of '{name}'. {load_hint(name)} ({brief(error)})"
         ) from error
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(key for key in report["missing_keys"] if not in_tower(key)):
         raise InputError(f"model.name: '{name}' has no weights for {missing[0]}. Is it a complete causal model?")
-    return model
+    if not is_wrapper(config):
+        return model
+    text = skeleton(config)
+    text.model, text.lm_head = model.model.language_model, model.lm_head
+    text.model.config.tie_word_embeddings = text.config.tie_word_embeddings
+    if hasattr(config, "quantization_config"):
+        text.model.config.quantization_config = config.quantization_config
+    text.config = text.model.config  # the one that its layers read
+    return text.eval()
 
 
 def _weight_files(name: str, revision: str | None) -> list[str]:
@@ -72,21 +84,35 @@ def _weight_files(name: str, revision: str | None) -> list[str]:
     return [cached_file(name, shard, revision=revision) for shard in sorted(set(index["weight_map"].values()))]
 
 
-def _read(file: str, key: str, dtype: torch.dtype | None = None) -> Tensor:
-    # Not mapped: mapped pages count as this process's memory, and Windows reserves the whole file.
-    with safe_open(file, "pt", backend="pread") as tensors:
-        return tensors.get_tensor(key).to(dtype)
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in its file."""
+
+    file: str
+    key: str
+    shape: tuple[int, ...]
+
+    def read(self, dtype: torch.dtype | None = None) -> Tensor:
+        # Not mapped: mapped pages count as this process's memory, and Windows reserves the whole file.
+        with safe_open(self.file, "pt", backend="pread") as tensors:
+            return tensors.get_tensor(self.key).to(dtype)
 
 
-def _with_unread_parameters(name: str, revision: str | None) -> Any:
-    config = load_config(name, revision)
-    if hasattr(config, "quantization_config") or not isinstance(config.dtype, torch.dtype):
-        return None
-    stored: dict[str, tuple[str, tuple[int, ...]]] = {}  # each tensor's file and shape
+def stored_tensors(name: str, revision: str | None) -> dict[str, Stored]:
+    stored: dict[str, Stored] = {}
     for file in _weight_files(name, revision):
         with safe_open(file, "pt", backend="pread") as tensors:
-            stored |= {key: (file, tuple(tensors.get_slice(key).get_shape())) for key in tensors.keys()}  # noqa: SIM118
-    model = skeleton(config)
+            stored |= {key: Stored(file, key, tuple(tensors.get_slice(key).get_shape())) for key in tensors.keys()}  # noqa: SIM118
+    return stored
+
+
+def _with_unread_parameters(name: str, revision: str | None, config: Any) -> Any:
+    dtype = text_config(config).dtype
+    if hasattr(config, "quantization_config") or not isinstance(dtype, torch.dtype):
+        return None
+    stored, model = stored_tensors(name, revision), skeleton(config)
+    if is_wrapper(config):
+        stored = renamed(stored, model.state_dict())
     if getattr(model, "_keep_in_fp32_modules_strict", None):
         return None
 
@@ -95,17 +121,18 @@ def _with_unread_parameters(name: str, revision: str | None) -> Any:
         names.setdefault(parameter, []).append(key)
     for parameter, keys in names.items():
         found = [key for key in keys if key in stored]
-        if not found or any(stored[key][1] != parameter.shape for key in found):
+        if not found or any(stored[key].shape != parameter.shape for key in found):
             return None
-        first, *others = (functools.partial(_read, stored[key][0], key, config.dtype) for key in found)
+        # Some vectors are stored in fp32 on purpose, such as the rates of Qwen3.5's decay.
+        first, *others = (functools.partial(stored[key].read, dtype if parameter.ndim > 1 else None) for key in found)
         if not all(other().equal(first()) for other in others):  # the config ties what the files keep apart
             return None
-        unread = UnreadParameter(placeholder(parameter.shape, config.dtype), requires_grad=False)
+        unread = UnreadParameter(placeholder(parameter.shape, dtype), requires_grad=False)
         unread.read = first
         for key in keys:
             module, _, attribute = key.rpartition(".")
             model.get_submodule(module)._parameters[attribute] = unread
     for key, buffer in model.named_buffers():
         if key in stored and key in model.state_dict():
-            buffer.copy_(_read(stored[key][0], key))
+            buffer.copy_(stored[key].read())
     return model.eval()

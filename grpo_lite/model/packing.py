@@ -37,6 +37,11 @@ class Packed:
     positions: list[int]
     blocks: list[Block]  # the first is causal and covers every token
     completions: list[slice]  # where each lies, in the order given
+    starts: list[int]  # for each segment of the first block: the number, from 1, of the one it continues; or 0
+
+    @property
+    def lengths(self) -> list[int]:
+        return [stop - start for start, stop in itertools.pairwise(self.blocks[0].query_bounds)]
 
 
 def bounds(lengths: Iterable[int], start: int = 0) -> list[int]:
@@ -66,22 +71,27 @@ def pack_groups(groups: Sequence[tuple[Tokens, Sequence[Tokens]]]) -> Packed:
     ids: list[int] = []
     positions: list[int] = []
     lengths: list[int] = []
+    starts: list[int] = []
 
-    def add(tokens: Tokens, position: int) -> slice:
+    def add(tokens: Tokens, position: int, start: int) -> slice:
         ids.extend(tokens)
         positions.extend(range(position, position + len(tokens)))
-        lengths.append(len(tokens))
+        if tokens:
+            lengths.append(len(tokens))
+            starts.append(start)
         return slice(len(ids) - len(tokens), len(ids))
 
-    add(prefix, 0)
+    add(prefix, 0, 0)
+    after_prefix, after_prompt = len(starts), []
     for rest in rests:
-        add(rest, len(prefix))
+        add(rest, len(prefix), after_prefix)
+        after_prompt.append(len(starts) if rest else after_prefix)
     prompts_end = len(ids)
     # Groups with no prompt tokens of their own go last, where the call over the prompts can leave them out.
     places = {}
     for at in sorted(range(len(groups)), key=lambda at: not rests[at]):
         prompt, completions = groups[at]
-        places[at] = [add([prompt[-1], *tokens[:-1]], len(prompt) - 1) for tokens in completions]
+        places[at] = [add([prompt[-1], *tokens[:-1]], len(prompt) - 1, after_prompt[at]) for tokens in completions]
 
     blocks = [Block(bounds(lengths), bounds(lengths), causal=True)]
     if any(rests):
@@ -89,4 +99,4 @@ def pack_groups(groups: Sequence[tuple[Tokens, Sequence[Tokens]]]) -> Packed:
         blocks.append(Block(bounds(group_tokens, prompts_end), bounds(map(len, rests), len(prefix)), causal=False))
     if prefix:
         blocks.append(Block([len(prefix), len(ids)], [0, len(prefix)], causal=False))
-    return Packed(ids, positions, blocks, [place for at in range(len(groups)) for place in places[at]])
+    return Packed(ids, positions, blocks, [place for at in range(len(groups)) for place in places[at]], starts)

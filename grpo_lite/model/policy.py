@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpo_kernels.delta_rule import has_fla
 from grpo_lite.base.choices import UpdatePlan
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.model import attention
 from grpo_lite.model.adapter import Adapter, LoraSpec
+from grpo_lite.model.forks import Forks, History
 from grpo_lite.model.head import Head
-from grpo_lite.model.llama import LlamaDecoder
+from grpo_lite.model.own_layers import OwnLayers
 from grpo_lite.model.packing import Tokens, pack_groups
 from grpo_lite.model.paths import Paths
 from grpo_lite.model.recompute import recomputing
@@ -40,8 +42,9 @@ class Policy:
         return dataclasses.replace(self, paths=dataclasses.replace(self.paths, **paths))
 
     @functools.cached_property
-    def llama(self) -> LlamaDecoder | None:
-        return LlamaDecoder(self.model, self.spec) if self.paths.own_layers else None
+    @torch.inference_mode(False)  # the sampler may be the first to ask, and the trainer uses the same tensors
+    def own(self) -> OwnLayers | None:
+        return OwnLayers(self.model, self.spec) if self.paths.own_layers else None
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.tensor(values, dtype=dtype).to(self.hardware.device)
@@ -51,10 +54,12 @@ class Policy:
         self.model.config.get_text_config()._attn_implementation = attention_name or self.stock_attention
         return self.model
 
-    def hidden(self, ids: Tensor, positions: Tensor, attender: attention.Attender) -> Tensor:
-        """ids[N] -> final hidden states [N,H], with `attender` deciding what each token sees."""
-        if self.llama:
-            return self.llama(ids, positions, attender)
+    def hidden(
+        self, ids: Tensor, positions: Tensor, attender: attention.Attender, history: History | None = None
+    ) -> Tensor:
+        """ids[N] -> final hidden states [N,H], with `attender` and `history` deciding what each token sees."""
+        if self.own:
+            return self.own(ids, positions, attender, history)
         inputs = {"input_ids": ids[None], "position_ids": positions[None], "attender": attender}
         return self.stock_model(attention.NAME).base_model(**inputs, model_spec=self.spec, use_cache=False)[0][0]
 
@@ -64,7 +69,7 @@ class Policy:
         """Log-prob and entropy at every completion token of `batch` in order, or at those in `mask`: [N] each."""
         tokens = [token for _, completions in batch for completion in completions for token in completion]
         wanted = [at for at in range(len(tokens)) if mask is None or mask[at]]
-        layers = self.llama.layers if self.llama else find_layers(self.model)
+        layers = self.own.layers if self.own else find_layers(self.model)
         recomputed = layers[: plan.checkpointed_layers] if torch.is_grad_enabled() else []
         with recomputing(recomputed, plan.host_activations):
             states = (
@@ -81,8 +86,11 @@ class Policy:
     def _shared_states(self, batch: Batch, wanted: list[int], plan: UpdatePlan) -> Tensor:
         packed, device = pack_groups(batch), self.hardware.device
         attender = attention.PackedAttention(packed.blocks, packed.positions, device, self.paths.fused_attention)
-        inputs = self.tensor(packed.ids), attender.positions, attender
-        hidden = self.llama.in_chunks(*inputs, plan) if self.llama and plan.mlp_chunk else self.hidden(*inputs)
+        history = None
+        if self.spec.recurrences:
+            history = Forks(packed.lengths, packed.starts, 1, device, self.paths.delta_kernels)
+        inputs = self.tensor(packed.ids), attender.positions, attender, history
+        hidden = self.own.in_chunks(*inputs, plan) if self.own and plan.mlp_chunk else self.hidden(*inputs)
         places = [place for completion in packed.completions for place in range(completion.start, completion.stop)]
         return hidden.index_select(0, self.tensor([places[at] for at in wanted]))
 
@@ -110,12 +118,14 @@ def assemble(
     spec = read_spec(model)
     linears = place(model, hardware, nf4, int8_head, host_embeddings)
     adapter = Adapter(linears, match_targets(list(linears), lora.targets), lora, seed)
+    may_use_fla = spec.has_delta_rule and hardware.cuda and hardware.backend == "triton" and has_fla()
     paths = Paths(
         shared_prompts=spec.not_shared is None,
-        own_layers=spec.not_shared is None and spec.llama_like,
+        own_layers=spec.not_shared is None and spec.own_layers,
         loss_kernels=hardware.backend,
         decode_kernels=hardware.backend,
         graphs=hardware.graphs,
+        delta_kernels="fla" if may_use_fla else "torch",
     )
     capped = any(layer.softcap for layer in spec.attentions)  # which SDPA silently leaves out
     stock_attention = "eager" if capped else model.config.get_text_config()._attn_implementation

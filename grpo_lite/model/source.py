@@ -12,9 +12,11 @@ from accelerate import init_empty_weights
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils import cached_file
 
 from grpo_lite.base.errors import InputError, brief, hub_hint, suggest
+from grpo_lite.model.wrappers import is_wrapper, text_config, wrapped_name, wrapper_of
 
 
 def load_hint(name: str) -> str:
@@ -31,7 +33,7 @@ def load_config(name: str, revision: str | None = None) -> Any:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # the Hub client and transformers raise many kinds
         raise InputError(f"model.name: cannot load '{name}'. {load_hint(name)} ({brief(error, 200)})") from error
-    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if config.is_encoder_decoder or type(text_config(config)) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"model.name: '{name}' is a {config.model_type} model; GRPO needs a decoder-only one.")
     stored = getattr(config, "quantization_config", None)
     if stored and not stored.get("load_in_4bit"):
@@ -75,10 +77,12 @@ def resolved_revision(name: str, revision: str | None) -> str | None:
 
 
 def skeleton(config: Any) -> Any:
-    """The model with its parameters on the meta device and its buffers real."""
+    """The text model with its parameters on the meta device and its buffers real."""
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(config)
+        model = AutoModelForCausalLM.from_config(text_config(config))
     model.tie_weights()
+    if is_wrapper(config):
+        model.wrapper_config = config
     return model
 
 
@@ -91,6 +95,23 @@ def find_linears(model: Any) -> dict[str, nn.Module]:
         # A subclass with a forward of its own, such as a router, is more than a matrix product.
         if module in inside and (type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "Linear4bit")
     }
+
+
+def left_unquantised(model: Any, linears: dict[str, nn.Module]) -> frozenset[str]:
+    """The layers that a checkpoint in 4 bits keeps in 16. Its makers found that 4 bits harm them."""
+    stored = getattr(model.config, "quantization_config", None)
+    if not stored:
+        return frozenset()
+    if in_4_bits := {name for name, module in linears.items() if hasattr(module.weight, "quant_state")}:
+        return frozenset(linears.keys() - in_4_bits)
+    skipped = (stored if isinstance(stored, dict) else stored.to_dict()).get("llm_int8_skip_modules")
+    names = {name: wrapped_name(name) if wrapper_of(model) else name for name in linears}
+    return frozenset(name for name, there in names.items() if not should_convert_module(there, skipped))
+
+
+def per_layer_embeddings(model: Any) -> Any:
+    """Gemma's table with an input for every layer, if there is one. It can be larger than the rest of the model."""
+    return getattr(model.get_decoder(), "embed_tokens_per_layer", None)
 
 
 def linear_shape(module: Any) -> tuple[int, int]:

@@ -13,15 +13,15 @@ from grpo_lite.base.hardware import Hardware
 from grpo_lite.model.files import UnreadParameter, values_of
 from grpo_lite.model.int8 import Int8Embedding, Int8Head, quantize_rows
 from grpo_lite.model.linear import AdaptedLinear, quantize
-from grpo_lite.model.source import find_linears
+from grpo_lite.model.source import find_linears, left_unquantised, per_layer_embeddings
 
 
 class HostEmbedding(nn.Module):
     """Input embeddings that stay in host memory: only the rows looked up travel to the device."""
 
-    def __init__(self, inner: nn.Module, device: torch.device) -> None:
+    def __init__(self, inner: Any, device: torch.device) -> None:
         super().__init__()
-        self.inner, self.device = inner, device
+        self.inner, self.device, self.width = inner, device, inner.embedding_dim
         self.fed: Tensor | None = None
 
     def look_up(self, ids: Tensor) -> Tensor:
@@ -61,7 +61,9 @@ def place(
     linears = _place_linears(model, hardware, nf4)
     placed = _place_int8_head(model, hardware) if int8_head else set()
     embeddings = model.get_input_embeddings()
-    on_host = set(embeddings.modules()) if host_embeddings else set()
+    on_host, per_layer = set(embeddings.modules()) if host_embeddings else set(), per_layer_embeddings(model)
+    if per_layer:
+        on_host.add(per_layer)
     replacements: dict[Tensor, nn.Parameter] = {}  # keeps tied weights tied
     for module in model.modules():
         device = torch.device("cpu") if module in on_host else hardware.device
@@ -73,17 +75,20 @@ def place(
             setattr(module, name, buffer.to(device))
     if host_embeddings:
         model.set_input_embeddings(HostEmbedding(embeddings, hardware.device))
+    if per_layer:
+        model.get_decoder().embed_tokens_per_layer = HostEmbedding(per_layer, hardware.device)
     model.eval()
     return linears
 
 
 def _place_linears(model: Any, hardware: Hardware, nf4: bool) -> dict[str, AdaptedLinear]:
     originals: dict[str, Any] = find_linears(model)
+    unquantised = left_unquantised(model, originals)
     # One allocation for all codes. Apart, each would be cut from a freed 16-bit weight, and pin the rest of it.
     plain = {
         name: module.weight.numel() for name, module in originals.items() if not hasattr(module.weight, "quant_state")
     }
-    sizes = {name: -(-count // 1024) * 512 for name, count in plain.items()} if nf4 else {}
+    sizes = {name: -(-count // 1024) * 512 for name, count in plain.items() if name not in unquantised} if nf4 else {}
     arena = torch.empty(sum(sizes.values()), dtype=torch.uint8, device=hardware.device)
     room = dict(zip(sizes, arena.split(list(sizes.values()))))
 
@@ -96,7 +101,7 @@ def _place_linears(model: Any, hardware: Hardware, nf4: bool) -> dict[str, Adapt
         else:
             stored = _moved(old.weight, hardware.dtype, hardware.device)
             stored = stored.t() if isinstance(old, Conv1D) else stored
-            if nf4:
+            if name in room:
                 stored, state = quantize(stored)
                 stored = room[name][: len(stored)].view(-1, 1).copy_(stored)
         bias = None if old.bias is None else _moved(old.bias, hardware.dtype, hardware.device)

@@ -1,13 +1,17 @@
 """What to change when a recipe does not fit."""
 
 import dataclasses
+import logging
 import math
 from typing import Any
 
 from grpo_lite.base.choices import GB
 from grpo_lite.base.errors import InputError
+from grpo_lite.model.families import caveats
 from grpo_lite.planner.plan import Plan
 from grpo_lite.planner.search import make_plan
+
+log = logging.getLogger(__name__)
 
 
 def advice(plan: Plan) -> list[str]:
@@ -33,6 +37,11 @@ def advice(plan: Plan) -> list[str]:
         elif not work.int8_head and "model.head=int8" not in changes and fits(lora=lora, int8_head=True):
             changes.append(f"model.head=int8 with lora.rank={lora.rank}")
     return [*changes, "a smaller model"]
+
+
+def warn_of_caveats(plan: Plan) -> None:
+    for caveat in caveats(plan.work.spec.family, plan.work.float16, plan.work.nf4):
+        log.warning("%s", caveat)
 
 
 def require_fit(plan: Plan, checked: bool = False) -> None:

@@ -49,7 +49,7 @@ def rollout_seconds(work: Workload, plan: RolloutPlan, prompts: int, group_size:
     speeds, layers, completions = _speeds(work), len(work.spec.layers), prompts * group_size
     dense_step = work.linear_elements * work.itemsize / speeds.bandwidth
     stored_step = dense_step * (speeds.nf4_step if work.nf4 else 1.01) * (1.1 if plan.split_products else 1)
-    fixed = _reading_the_head(work) + (SYNC if host_embeddings else 0)
+    fixed = _reading_the_head(work) + (SYNC if host_embeddings or work.spec.per_layer_embeddings else 0)
     fixed += 0 if work.paths.graphs else layers * DECODE_LAUNCHES * speeds.launch
 
     def decoding(length: float, longest: float) -> float:
@@ -61,7 +61,8 @@ def rollout_seconds(work: Workload, plan: RolloutPlan, prompts: int, group_size:
         if not work.paths.shared_prompts:  # no row is replaced before all have ended
             steps = longest * completions / rows
         recomputed = max(0, completions * length - work.cache_tokens(plan)) / 4
-        return steps * (copied * dense_step + (1 - copied) * stored_step + fixed) + prefilling(recomputed)
+        states = completions * length * 2 * work.sequence_bytes / speeds.bandwidth
+        return states + steps * (copied * dense_step + (1 - copied) * stored_step + fixed) + prefilling(recomputed)
 
     def prefilling(tokens: float) -> float:
         return tokens / plan.prefill_tokens * (layers * PREFILL_LAUNCHES * speeds.launch + _dequantising(work))

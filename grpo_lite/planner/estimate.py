@@ -5,6 +5,7 @@ These formulas are checked against `benchmarks/count.py`, which runs the real co
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass
 
 from grpo_kernels.int8 import SLICE_ELEMENTS
@@ -15,8 +16,10 @@ from grpo_lite.model.block_attention import TILE_ELEMENTS, WORKSPACE_ELEMENTS
 from grpo_lite.model.linear import CHUNK_ELEMENTS, PART_ELEMENTS
 from grpo_lite.model.paths import Paths
 from grpo_lite.model.source import match_targets
-from grpo_lite.model.spec import Attention, Layer, ModelSpec
-from grpo_lite.rollout.cache import PAGE, RESERVED_PAGES, page_elements, pages_for, trial_slab_bytes
+from grpo_lite.model.spec import Attention, Layer, ModelSpec, Recurrence
+from grpo_lite.planner import recurrent
+from grpo_lite.rollout.cache import PAGE, RESERVED_PAGES, Layout, layout_of, pages_for, trial_slab_bytes
+from grpo_lite.rollout.states import SPARE_STATES
 from grpo_lite.rollout.weights import ALIGNMENT, FUSED_ROWS, merges_exactly
 
 Parts = dict[str, int]
@@ -25,6 +28,7 @@ FP32, INT64 = 4, 8
 NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # a code, an 8-bit scale per 64, and an fp32 scale per 256 of those
 SMALL_BUFFERS = 2**21  # of the sampler: joined biases, dither noise and the batches' inputs
 PROCESS_BYTES = int(1.5 * GB)  # in host memory, beside a card; a guess
+TRIAL_ROWS = 4  # that the start-up checks decode at once
 NF4_TABLES = 1200  # bytes per layer
 
 
@@ -42,16 +46,17 @@ class Workload:
     graphs: bool = True
     reference_pass: bool = True
     reference_adapter: bool = False
-    sorts: bool = False  # top-p
+    sorts: bool = False  # top-p or min-p
     eval_rows: int = 0
     int8_head: bool = False
+    float16: bool = False
     common_prefix: int = 0  # tokens that all prompts begin with, where the data is known
     checked_paths: Paths | None = None  # once the start-up checks have run
 
     @functools.cached_property
     def paths(self) -> Paths:
         shared = self.spec.why_not_shared(self.prompt_tokens + self.new_tokens) is None
-        own_layers, graphs = shared and self.spec.llama_like, shared and self.card and self.graphs
+        own_layers, graphs = shared and self.spec.own_layers, shared and self.card and self.graphs
         return self.checked_paths or Paths(shared, own_layers, graphs=graphs)
 
     @functools.cached_property
@@ -68,15 +73,25 @@ class Workload:
 
     def tokens_of(self, completions: int) -> int:
         """In a micro-batch of so many, with their prompts."""
-        return -(-completions // self.group_size) * self.prompt_tokens + completions * self.new_tokens
+        padding = self.spec.padding
+        prompt, completion = (-(-tokens // padding) * padding for tokens in (self.prompt_tokens, self.new_tokens))
+        return -(-completions // self.group_size) * prompt + completions * completion
 
     @functools.cached_property
     def _kinds_of_layer(self) -> list[Layer]:
         return list(dict.fromkeys(self.spec.layers))
 
     @functools.cached_property
+    def _layout(self) -> Layout:
+        return layout_of(self.spec)
+
+    @functools.cached_property
     def page_bytes(self) -> int:
-        return page_elements(self.spec) * self.itemsize
+        return self._layout.page_elements * self.itemsize
+
+    @functools.cached_property
+    def sequence_bytes(self) -> int:
+        return self.spec.sequence_bytes(self.itemsize)
 
     @functools.cached_property
     def copy_bytes(self) -> int:
@@ -89,7 +104,8 @@ class Workload:
         """Of a slab that holds so many of each at their limit or `length`. The plain path keeps its cache elsewhere."""
         if not self.paths.shared_prompts:
             return 0
-        pages = prompts * pages_for(self.prompt_tokens - 1) + completions * pages_for(length or self.new_tokens)
+        pages = prompts * self._layout.prompt_pages(self.prompt_tokens - 1)
+        pages += completions * self._layout.own_pages(length or self.new_tokens)
         return (RESERVED_PAGES + pages) * self.page_bytes
 
     def cache_tokens(self, plan: RolloutPlan) -> int:
@@ -97,13 +113,19 @@ class Workload:
         if not self.paths.shared_prompts:
             return plan.width * self.new_tokens
         pages = (plan.slab_bytes - self.cache_bytes(plan.prompts, 0)) // self.page_bytes
-        return min(max(pages * PAGE, self.new_tokens), plan.width * self.new_tokens)
+        tokens = pages * PAGE * pages_for(self.new_tokens) // self._layout.own_pages(self.new_tokens)
+        return min(max(tokens, self.new_tokens), plan.width * self.new_tokens)
 
     @functools.cached_property
     def linear_bytes(self) -> int:
-        if self.nf4:
-            return int(self.linear_elements * NF4_BYTES) + NF4_TABLES * len(self.spec.linears)
-        return self.linear_elements * self.itemsize
+        if not self.nf4:
+            return self.linear_elements * self.itemsize
+        dense = sum(math.prod(self.spec.linears[name]) for name in self.spec.unquantised)
+        return (
+            int((self.linear_elements - dense) * NF4_BYTES)
+            + dense * self.itemsize
+            + NF4_TABLES * len(self.spec.linears)
+        )
 
     @property
     def head_bytes(self) -> int:
@@ -113,6 +135,7 @@ class Workload:
     def resident(self, host_embeddings: bool, host_optimizer: bool) -> Parts:
         spec, adapter = self.spec, self.lora_elements * FP32
         rest = spec.other - spec.vocabulary * spec.hidden - (spec.untied_embeddings if host_embeddings else 0)
+        rest -= spec.per_layer_embeddings if self.card else 0
         return {
             "linear layers": self.linear_bytes,
             "embeddings and head": self.head_bytes + rest * self.itemsize,
@@ -127,9 +150,12 @@ class Workload:
         inputs = tokens * spec.hidden * self.itemsize * update.checkpointed_layers if update.host_activations else 0
         # As stored, in 16 bits, and converted. Saving copies the adapter and both of its moments.
         largest_tensor = max(spec.vocabulary * spec.hidden, self._largest_linear) * (2 + self.itemsize)
+        if self.float16 or self.itemsize == FP32:  # otherwise it stays as it was read
+            largest_tensor = max(largest_tensor, 2 * spec.per_layer_embeddings)
         return {
             "Python, torch and CUDA's libraries": PROCESS_BYTES,
             "input embeddings": spec.untied_embeddings * self.itemsize if choices.host_embeddings else 0,
+            "per-layer embeddings": spec.per_layer_embeddings * self.itemsize,
             "optimizer": 4 * adapter if choices.host_optimizer else 0,
             "activations, or a tensor being loaded or saved": max(inputs, largest_tensor, 3 * adapter),
         }
@@ -173,11 +199,18 @@ class Workload:
         return 6 * FP32 * TILE_ELEMENTS if unfused or not self.paths.fused_attention else 0
 
     def _widths(self, layer: Layer) -> tuple[int, int, int]:
-        """Heads; then the elements of a token's queries, and of its keys. Other mixers count as one wide head."""
+        """Heads; then the elements of a token's queries, and of its keys. Another mixer's stock layer counts as one."""
         if isinstance(mixer := layer.mixer, Attention):
             size = max(mixer.head_size, mixer.value_size)
             return mixer.heads, mixer.heads * size, mixer.key_heads * size
-        return 1, 2 * self.spec.hidden, self.spec.hidden
+        return 1, max(2 * self.spec.hidden, mixer.channels), self.spec.hidden
+
+    def _own_recurrence(self, layer: Layer) -> Recurrence | None:
+        return layer.mixer if self.paths.shared_prompts and isinstance(layer.mixer, Recurrence) else None
+
+    def _per_layer_inputs(self, tokens: int) -> int:
+        """While they are made: looked up, projected, and normed in fp32."""
+        return tokens * self.spec.per_layer_inputs * (4 * self.itemsize + 3 * FP32)
 
     def trial_plan(self, plan: RolloutPlan) -> RolloutPlan:
         """For the start-up checks, whose own tensors take the room of a part of the slab."""
@@ -186,7 +219,8 @@ class Workload:
 
     @property
     def _trial_products(self) -> int:
-        return (FUSED_ROWS + 1) * max(layer.mlp for layer in self._kinds_of_layer) * 4 * self.itemsize
+        products = (FUSED_ROWS + 1) * max(layer.mlp for layer in self._kinds_of_layer) * 4 * self.itemsize
+        return max(products, (TRIAL_ROWS + SPARE_STATES + 1) * self.sequence_bytes)
 
     def loading(self, plan: RolloutPlan) -> Parts:
         """A weight on its way to 4 bits; then the start-up checks, one after the other."""
@@ -199,6 +233,8 @@ class Workload:
         kept = tokens * sum(self._kept_by(layer, own_layers=False) for layer in spec.layers[len(spec.layers) // 2 :])
         logits = 2 * tokens * spec.vocabulary * (FP32 + b) + self._widened_operand + self._head_slice(tokens)
         gradient = kept + logits + self._one_weight + self.lora_elements * FP32
+        gradient += self._per_layer_inputs(tokens)
+        gradient += max((recurrent.backward_space(mixer, 6 * tokens, b) for mixer in spec.recurrences), default=0)
         attention = 6 * FP32 * TILE_ELEMENTS if self.paths.shared_prompts else 0
         return {"working space": max(whole_weight, sampling, gradient, attention) + self._cast_adapter}
 
@@ -213,13 +249,20 @@ class Workload:
         copies = plan.slab_bytes - cache
         if not self.paths.shared_prompts:
             tokens = self.prompt_tokens + self.new_tokens
-            cache = plan.width * (
-                tokens * self.spec.state_per_token * self.itemsize + self.spec.state_per_sequence * FP32
-            )
-        step, prefill = self.step_space(plan, group_size), max(self._merging, self._prefill_space(plan))
+            cache = plan.width * tokens * self.spec.state_per_token * self.itemsize
+        # Moving a recurrent state takes the room of one more.
+        step, prefill = (
+            self.step_space(plan, group_size),
+            max(self._merging, self._prefill_space(plan), self.sequence_bytes),
+        )
+        states = {"recurrent state": (plan.width + SPARE_STATES) * self.sequence_bytes} if self.sequence_bytes else {}
         return {
             "KV cache": cache,
-            "decoding weights": copies + self._cast_adapter + SMALL_BUFFERS,
+            **states,
+            "decoding weights": copies
+            + self._cast_adapter
+            + SMALL_BUFFERS
+            + plan.width * self.spec.per_layer_inputs * self.itemsize,
             # Graphs keep a step's space to themselves, even while prompts are prefilled or a new shape is warmed up.
             "working space": max(step, prefill) + (step if self.paths.graphs else 0),
         }
@@ -227,7 +270,7 @@ class Workload:
     def kept_decoder(self, plan: RolloutPlan) -> int:
         """All that a rollout holds but the space for prefill."""
         parts = self.decoding(plan, self.group_size)
-        return parts["KV cache"] + parts["decoding weights"] + self.step_space(plan, self.group_size)
+        return sum(parts.values()) - parts["working space"] + self.step_space(plan, self.group_size)
 
     def step_space(self, plan: RolloutPlan, group_size: int) -> int:
         """With PyTorch's kernels, which need more than Triton's."""
@@ -236,7 +279,7 @@ class Workload:
         if self.paths.graphs:
             prompt_span = max(8 * PAGE, 1 << (prompt_span - 1).bit_length())
         members = plan.prompts * min(group_size, rows)
-        tables = rows * (prompt_span + own_span) * (FP32 + INT64)
+        tables = rows * (prompt_span + own_span) * (FP32 * self._layout.tables + INT64)
 
         def in_layer(layer: Layer) -> int:
             heads, query, key = self._widths(layer)
@@ -247,6 +290,8 @@ class Workload:
             if self._widened_operand:
                 gathered *= 2
             attention = scores + weights + gathered + (rows + members) * query * 3 * FP32
+            if mixer := self._own_recurrence(layer):
+                attention = recurrent.step_space(mixer, rows, b) + self._few_rows_weight(plan)
             mlp = rows * layer.mlp * (4 * b + 2 * FP32) + self._few_rows_weight(plan)
             return max(attention, mlp) + rows * 6 * self.spec.hidden * b
 
@@ -256,7 +301,7 @@ class Workload:
             + self._widened_operand
             + self._head_slice(rows)
         )
-        return tables + max(logits, *map(in_layer, self._kinds_of_layer))
+        return tables + max(logits, self._per_layer_inputs(rows) + max(map(in_layer, self._kinds_of_layer)))
 
     def _prefill_space(self, plan: RolloutPlan) -> int:
         b, shared = self.itemsize, self.paths.shared_prompts
@@ -269,9 +314,17 @@ class Workload:
             mlp = tokens * layer.mlp * wide_tensors * b + self._one_weight
             keys = 2 * (context + tokens) * (key * (b + FP32 * bool(self._attention_tiles)) + query * b * self.card)
             attention = keys + tokens * query * (2 * b + FP32) + self._attention_tiles
+            if mixer := self._own_recurrence(layer):
+                sequences = min(plan.prompts, tokens)
+                return (
+                    max(mlp, recurrent.prefill_space(mixer, tokens, sequences, b) + self._one_weight)
+                    + tokens * b * 4 * self.spec.hidden
+                )
             return max(mlp, attention) + tokens * b * (4 * self.spec.hidden + 2 * query + 2 * key)
 
-        return max(map(in_layer, self._kinds_of_layer)) + 4 * INT64 * (context + tokens)
+        in_layers = max(map(in_layer, self._kinds_of_layer)) + tokens * self.spec.per_layer_inputs * b
+        slots = (2 + 2 * self._layout.tables) * INT64 * (context + tokens)
+        return max(in_layers, self._per_layer_inputs(tokens) + self._one_weight) + slots
 
     def _kept_by(self, layer: Layer, own_layers: bool) -> int:
         """For the backward pass, per token."""
@@ -279,12 +332,18 @@ class Workload:
         norms = FP32 * (layer.normed + 2)  # their inputs
         linear_inputs = 2 * self.spec.hidden + self.lora.rank * -(-len(self._targets) // len(self.spec.layers))
         attention = self.itemsize * 2 * (query + key) + FP32 * heads  # q, k, v, the output and its log-sum-exp
+        if mixer := self._own_recurrence(layer):
+            attention = recurrent.kept_per_token(mixer, self.itemsize)
+        elif self.spec.gated_attention:  # the gate, its sigmoid and the product
+            attention += 3 * query * self.itemsize
+        if not own_layers and self.spec.family.startswith("gemma"):  # its norms keep a second fp32 tensor
+            norms *= 2
         mlp = layer.mlp * (2 if own_layers else layer.mlp_saved)
         return norms + attention + self.itemsize * (linear_inputs + mlp)
 
     def updating(self, plan: UpdatePlan) -> Parts:
         spec, b = self.spec, self.itemsize
-        tokens = max(plan.micro_batch_tokens, self.prompt_tokens + self.new_tokens)
+        tokens = max(plan.micro_batch_tokens, self.tokens_of(1))
         per_layer = {layer: self._kept_by(layer, self.paths.own_layers) for layer in self._kinds_of_layer}
         layer_input = 0 if plan.host_activations else spec.hidden * b
         kept = plan.checkpointed_layers * layer_input
@@ -292,7 +351,9 @@ class Workload:
 
         def backward(layer: Layer) -> int:
             _, query, _ = self._widths(layer)
-            if self._attention_tiles or not self.card:
+            if mixer := self._own_recurrence(layer):
+                attention = recurrent.backward_space(mixer, tokens, b) + self._one_weight
+            elif self._attention_tiles or not self.card:
                 attention = tokens * query * (2 * FP32 + 6 * b) + self._attention_tiles
             else:  # the output's gradient, keys and values for every head and their gradients, and two of the queries'
                 attention = tokens * query * 7 * b + FP32 * max(tokens * query, WORKSPACE_ELEMENTS)
@@ -315,6 +376,7 @@ class Workload:
         head = tokens * spec.hidden * (FP32 + 3 * b) + logits
         angles = 2 * b * max((layer.head_size for layer in spec.attentions), default=0)
         bookkeeping = 160  # ids, positions, segments and per-token results
+        kept += spec.per_layer_inputs * (3 * b + 2 * FP32)  # they, what made them, and two gradients
         return {
             "adapter and gradient": self.lora_elements * FP32,
             "activations": tokens * (kept + angles + bookkeeping),

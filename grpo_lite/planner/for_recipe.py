@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from grpo_lite.base.choices import GB
+from grpo_lite.base.errors import InputError
 from grpo_lite.base.hardware import Hardware, pick_dtype, pick_hardware
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.adapter_files import read_lora_spec
 from grpo_lite.model.source import skeleton
-from grpo_lite.model.spec import read_spec
+from grpo_lite.model.spec import ModelSpec, read_spec
+from grpo_lite.model.wrappers import bare_name
 from grpo_lite.planner.estimate import Workload
 from grpo_lite.planner.plan import Plan
 from grpo_lite.planner.search import make_plan
@@ -23,9 +25,16 @@ log = logging.getLogger(__name__)
 ASSUMED_FREE = int(6.9 * GB)  # on a card of 8 GB
 
 
-def lora_spec(recipe: Recipe) -> LoraSpec:
+def lora_spec(recipe: Recipe, model: ModelSpec) -> LoraSpec:
     if recipe.model.adapter:
-        return read_lora_spec(Path(recipe.model.adapter))
+        spec = read_lora_spec(Path(recipe.model.adapter))
+        if unknown := sorted(set(spec.targets) - set(map(bare_name, model.linears))):
+            raise InputError(
+                f"model.adapter: it adapts {unknown[0]}, which is no linear layer of this "
+                "model's decoder. Use the base "
+                "model that it was trained on; or merge it into that with PEFT, and give the result as model.name."
+            )
+        return spec
     targets = recipe.lora.targets
     return LoraSpec(recipe.lora.rank, recipe.lora.alpha, targets if isinstance(targets, str) else tuple(targets))
 
@@ -38,9 +47,10 @@ def hardware_to_plan_for(recipe: Recipe) -> Hardware:
 
 def plan_recipe(recipe: Recipe, config: Any, hardware: Hardware, processes: int = 1, common_prefix: int = 0) -> Plan:
     prompt_tokens, new_tokens = recipe.data.max_prompt_tokens, recipe.rollout.max_new_tokens
+    spec = read_spec(skeleton(config))
     work = Workload(
-        read_spec(skeleton(config)),
-        lora_spec(recipe),
+        spec,
+        lora_spec(recipe, spec),
         hardware.dtype.itemsize,
         nf4=recipe.model.quantization == "nf4",
         prompts=math.ceil(recipe.train.prompts_per_step / processes),
@@ -50,10 +60,11 @@ def plan_recipe(recipe: Recipe, config: Any, hardware: Hardware, processes: int 
         card=hardware.cuda,
         graphs=recipe.runtime.cuda_graphs,
         int8_head=recipe.model.head == "int8",
+        float16=hardware.dtype == torch.float16,
         common_prefix=common_prefix,
         reference_pass=recipe.loss.beta > 0,
         reference_adapter=recipe.model.adapter is not None,
-        sorts=recipe.rollout.top_p < 1 and not recipe.rollout.top_k,
+        sorts=(recipe.rollout.top_p < 1 or recipe.rollout.min_p > 0) and not recipe.rollout.top_k,
         eval_rows=recipe.eval.limit,
     )
     return make_plan(work, _budget(recipe.runtime.memory_bytes, hardware, processes), hardware.context)

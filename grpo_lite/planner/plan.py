@@ -63,6 +63,10 @@ class Plan:
         return self.peak <= self.budget
 
     @property
+    def path(self) -> str:
+        return "fast" if self.work.paths.shared_prompts else "plain"
+
+    @property
     def host_bytes(self) -> int:
         return sum(self.work.host(self.choices).values()) if self.work.card else self.peak
 
@@ -77,6 +81,7 @@ class Plan:
     def as_json(self) -> dict[str, Any]:
         return {
             "fits": self.fits,
+            "path": self.path,
             "budget_gb": self.budget / GB,
             "peak_gb": self.peak / GB,
             **{f"{phase}_gb": (self.tensors(phase) + self.allowance) / GB for phase in self.phases},

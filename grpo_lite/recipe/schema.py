@@ -39,6 +39,9 @@ class Model(Section):
     adapter: str | None = key(
         None, "Folder of a PEFT LoRA adapter to start from. It is also the KL reference, and replaces `lora`."
     )
+    chat_template: str | None = key(
+        None, "A `.jinja` file. If absent: the starting adapter's template, or the model's."
+    )
 
 
 class Lora(Section):
@@ -74,6 +77,7 @@ class Data(Section):
     system: str | None = key(None, "System prompt, for rows that have none.")
     template: str | None = key(None, "Text around each prompt, with `{prompt}` where it goes.")
     chat: bool = key(True, "Use the model's chat template if it has one; `false` sends plain text.")
+    chat_template_kwargs: dict[str, Any] = key({}, "Variables for the chat template: `{enable_thinking: false}`.")
     max_prompt_tokens: int = key(256, "Limit on a rendered prompt. Prompts are never cut.", ge=1)
     bad_rows: Literal["error", "skip"] = key("error", "Stop at bad or over-long rows, or report and leave them out.")
     encoding: str | None = key(None, "Encoding of text files; detected if absent.")
@@ -110,8 +114,18 @@ class Rollout(Section):
     temperature: float = key(1.0, "Used for sampling and for every log-prob.", gt=0)
     top_p: float = key(1.0, "Sample from the likeliest tokens that hold this much probability.", gt=0, le=1)
     top_k: int = key(0, "Sample from this many likeliest tokens; 0 is all.", ge=0)
+    min_p: float = key(0.0, "Sample from tokens at least this share as likely as the likeliest.", ge=0, le=1)
+    stop: list[str] = key([], "Texts that end a completion, such as `</answer>`. Rewards see them.")
     dynamic_sampling: bool = key(False, "Replace groups whose rewards are all equal with new prompts (DAPO).")
     max_resamples: int = key(3, "Most extra rounds of dynamic sampling in a step.", ge=1)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_text_or_several(cls, value: Any) -> Any:
+        texts = [value] if isinstance(value, str) else value or []
+        if isinstance(texts, list) and "" in texts:
+            raise ValueError("an empty text would end every completion at once")
+        return texts
 
     @field_validator("group_size")
     @classmethod

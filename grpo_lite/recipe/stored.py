@@ -10,7 +10,10 @@ from grpo_lite.recipe.schema import Recipe, Section
 
 log = logging.getLogger(__name__)
 
-ADDED_IN_FORMAT = {"model.head": 2, "eval.metric": 2, "eval.full_marks": 2}
+ADDED_IN_FORMAT = {
+    **dict.fromkeys(("model.head", "eval.metric", "eval.full_marks"), 2),
+    **dict.fromkeys(("model.chat_template", "data.chat_template_kwargs", "rollout.min_p", "rollout.stop"), 3),
+}
 
 
 def is_stored(path: Path) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from grpo_kernels.paged_attention import PageTables
-from grpo_lite.rollout.cache import IDLE_PAGE, ZERO_PAGE
+from grpo_lite.rollout.cache import IDLE_PAGE, ZERO_PAGE, Layout
 
 MAX_STEPS = 8  # between two reads from the device. No more than `PAGE`, since idle rows have one page.
 
@@ -27,6 +27,7 @@ class Row:
     pages: Sequence[int]  # with room for the steps to come
     length: int  # of what they hold
     uniforms: np.ndarray | Sequence[float]  # one for each of those steps
+    state: int = 0  # its recurrent state, if the model has any
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,15 @@ class Shape:
 
 
 class Batch:
-    def __init__(self, shape: Shape, device: torch.device) -> None:
+    def __init__(self, shape: Shape, device: torch.device, layout: Layout | None = None) -> None:
+        self.layout = layout or Layout()
         self.shapes: dict[str, tuple[int, ...]] = {
             **dict.fromkeys(("token", "prompt", "member", "prompt_length", "own_length"), (shape.rows,)),
+            "live": (shape.rows,),  # 0 where a step must leave the recurrent state as it is
             "step": (shape.rows, 1),
             "members": (shape.prompts, shape.group_size),
-            "prompt_pages": (shape.prompts, shape.prompt_pages),
-            "own_pages": (shape.rows, shape.own_pages),
+            "prompt_pages": (self.layout.tables, shape.prompts, shape.prompt_pages),
+            "own_pages": (self.layout.tables, shape.rows, shape.own_pages),
         }
         # One tensor, so that one copy brings it to the device. Each part is aligned to 16 bytes, as Triton prefers.
         self.sizes = [-(-math.prod(part) // 2) * 2 for part in self.shapes.values()]
@@ -67,26 +70,26 @@ class Batch:
         """What a step changes, besides the cache. It rewrites the same places in the cache if this is put back."""
         return [self.integers, self.tokens, self.logprobs]
 
-    def tables(self) -> PageTables:
-        return PageTables(
-            **{name: part for name, part in self.parts.items() if name not in ("token", "step")}, derived={}
-        )
+    def tables(self, number: int = 0) -> PageTables:
+        by_row = {name: self.parts[name] for name in ("prompt", "prompt_length", "own_length", "members", "member")}
+        return PageTables(self.parts["prompt_pages"][number], self.parts["own_pages"][number], **by_row, derived={})
 
     def load(self, rows: Sequence[Row]) -> None:
         integers, uniforms = np.zeros(sum(self.sizes), np.int64), np.zeros(self.uniforms.shape, np.float32)
         parts = self._named(integers)
         parts["prompt_pages"][:] = parts["own_pages"][:] = ZERO_PAGE
-        parts["own_pages"][len(rows) :, 0] = IDLE_PAGE
+        parts["own_pages"][:, len(rows) :, 0] = IDLE_PAGE
+        parts["live"][: len(rows)] = 1
         members: dict[int, list[int]] = {}
         for at, row in enumerate(rows):
             members.setdefault(row.prompt, []).append(at)
             parts["token"][at], parts["own_length"][at] = row.token, row.length
             parts["prompt_length"][at] = row.prompt_length
-            parts["own_pages"][at, : len(row.pages)] = row.pages
+            parts["own_pages"][:, at] = self.layout.own_tables(row.pages, parts["own_pages"].shape[2])
             uniforms[at, : len(row.uniforms)] = row.uniforms
         for line, group in enumerate(members.values()):
-            pages = rows[group[0]].prompt_pages
-            parts["prompt_pages"][line, : len(pages)] = pages
+            tables = self.layout.prompt_tables(rows[group[0]].prompt_pages)
+            parts["prompt_pages"][:, line, : tables.shape[1]] = tables
             parts["members"][line, : len(group)] = group
             parts["prompt"][group], parts["member"][group] = line, range(len(group))
         self.integers.copy_(torch.from_numpy(integers))

@@ -29,5 +29,8 @@ def _draw(probs: Tensor, uniforms: Tensor, params: SamplingParams) -> Tensor:
     mass = cumulative[:, -1:]
     if params.top_p < 1:
         mass = cumulative.gather(-1, first_above(mass * params.top_p))
+    if params.min_p:  # like top-p, it keeps the likeliest tokens, so the stricter of the two decides
+        cumulative = probs.masked_fill(probs < params.min_p * probs.amax(-1, keepdim=True), 0).cumsum(-1)
+        mass = torch.minimum(mass, cumulative[:, -1:])
     picks = first_above(uniforms * mass)
     return picks if order is None else order.gather(-1, picks)

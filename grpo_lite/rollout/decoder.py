@@ -22,7 +22,8 @@ from grpo_lite.rollout.cache import PAGE, PagedCache, PagePool, pages_for
 from grpo_lite.rollout.choose import choose
 from grpo_lite.rollout.graphs import GraphChecks, Graphs, Step
 from grpo_lite.rollout.layers import CacheAccess, hidden_states
-from grpo_lite.rollout.prefill import Chunk, prefill
+from grpo_lite.rollout.prefill import Chunk, Prefill
+from grpo_lite.rollout.states import PREFIX_STATE, SPARE_STATES, States, StepHistory
 from grpo_lite.rollout.trajectory import SamplingParams
 from grpo_lite.rollout.weights import DecodingWeights
 
@@ -39,9 +40,16 @@ class Decoder:
         dtype = policy.hardware.dtype
         slab = torch.empty(plan.slab_bytes // dtype.itemsize, dtype=dtype, device=policy.hardware.device)
         self.cache, self.weights = PagedCache(policy.spec, slab), DecodingWeights(policy, slab, plan.split_products)
-        embeddings = policy.model.get_input_embeddings()
-        self.host_embeddings = embeddings if isinstance(embeddings, HostEmbedding) else None
-        self.embedded = slab.new_zeros((plan.width if self.host_embeddings else 0, policy.spec.hidden))
+        self.states = (
+            States(policy.spec, plan.width + SPARE_STATES, policy.hardware) if policy.spec.recurrences else None
+        )
+        self.stop_ids = policy.tensor(params.stop_ids)
+        # For each table of embeddings in host memory, the rows of the step's tokens.
+        self.embedded = {
+            module: slab.new_zeros((plan.width, module.width))
+            for module in policy.model.modules()
+            if isinstance(module, HostEmbedding)
+        }
         self.graphs = Graphs(checks)
         self.batches: dict[Shape, Batch] = {}  # those that graphs read
 
@@ -58,40 +66,56 @@ class Decoder:
         """Starts a rollout with a pool of `pages`, and with dense copies of the present weights in the rest."""
         pool = PagePool(pages, len(self.cache.pages))
         self.weights.refresh(pool.size * self.cache.pages.shape[1])
+        if self.states:
+            self.states.clear(PREFIX_STATE)
         return pool
 
-    def prepare(self, pool: PagePool, chunks: Sequence[Chunk]) -> None:
-        """Makes the pages that the pool has handed out ready for a step."""
+    def prepare(self, pool: PagePool, stages: Sequence[Sequence[Chunk]]) -> None:
+        """Makes the pages that the pool has handed out ready for a step. Each stage continues the earlier ones."""
         self.weights.give_up(pool.size * self.cache.pages.shape[1])
         self.cache.clear(pool.take_fresh())
-        prefill(self.policy, self.weights, self.cache, chunks, self.plan.prefill_tokens)
+        for chunks in stages:
+            Prefill(self.policy, self.weights, self.cache, self.states, self.plan.prefill_tokens).run(chunks)
 
     def decode(self, rows: Sequence[Row], steps: int) -> tuple[list[list[int]], list[list[float]]]:
         """`steps` tokens for each row, with their log-probs. A row goes on past a stop token."""
-        shape, device = self.shape(rows), self.policy.hardware.device
-        batch = self.batches.get(shape) or Batch(shape, device)
-        batch.load(rows)
-        step: Step = functools.partial(self.step, batch)
+        places = list(range(len(rows)))
+        if self.states:
+            self.states.bring_to_front([row.state for row in rows])
+            places = [self.states.place[row.state] for row in rows]
+        shape = self.shape(rows)
+        batch = self.batches.get(shape) or Batch(shape, self.policy.hardware.device, self.cache.layout)
+        batch.load([row for _, row in sorted(zip(places, rows), key=lambda pair: pair[0])])
         self._feed(batch)
-        if self.uses_graphs:
-            self.batches[shape] = batch
-            step = self.graphs.replay_of(step, batch.state, (shape, len(self.weights.copied), self.params))
+        step = self._graph(shape, batch) if self.uses_graphs else functools.partial(self.step, batch)
         for at in range(steps):
             if at:
                 self._feed(batch)
             step()
-        return batch.read(len(rows), steps)
+        tokens, logprobs = batch.read(len(rows), steps)
+        return [tokens[place] for place in places], [logprobs[place] for place in places]
+
+    def _graph(self, shape: Shape, batch: Batch) -> Step:
+        self.batches[shape], key = batch, (shape, len(self.weights.copied), self.params)
+        if key in self.graphs.replays:
+            return self.graphs.replays[key]
+        # A graph's warm-up and its check run the step. Recurrent states are too large to save and put back.
+        live = batch.parts["live"].clone()
+        batch.parts["live"].zero_()
+        step = self.graphs.replay_of(functools.partial(self.step, batch), batch.state, key)
+        batch.parts["live"].copy_(live)
+        return step
 
     def _feed(self, batch: Batch) -> None:
         """With embeddings on the host, this is the one sync between two steps."""
-        if self.host_embeddings:
-            rows = self.host_embeddings.look_up(batch.parts["token"])
-            self.embedded[: len(rows)].copy_(rows)
+        tokens = batch.parts["token"].cpu() if self.embedded else batch.parts["token"]
+        for embeddings, rows in self.embedded.items():
+            rows[: len(tokens)].copy_(embeddings.look_up(tokens))
 
     def shape(self, rows: Sequence[Row]) -> Shape:
         groups = Counter(row.prompt for row in rows)
-        prompt_pages = max(1, *(len(row.prompt_pages) for row in rows))
-        own_pages = max(len(row.pages) for row in rows)
+        prompt_pages = max(1, *(len(row.prompt_pages) // self.cache.layout.tables for row in rows))
+        own_pages = pages_for(min(max(row.length for row in rows) + self.max_steps, self.params.max_new_tokens))
         if not self.uses_graphs:
             width = len(rows) if len(rows) <= ROW_TILE else -(-len(rows) // ROW_TILE) * ROW_TILE
             return Shape(min(width, self.plan.width), len(groups), max(groups.values()), prompt_pages, own_pages)
@@ -108,24 +132,28 @@ class Decoder:
 
     def step(self, batch: Batch) -> None:
         """One token for each row."""
-        policy, tables, token, column = self.policy, batch.tables(), batch.parts["token"], batch.parts["step"]
-        length = tables.own_length
-        page = tables.own_pages.gather(1, torch.div(length, PAGE, rounding_mode="floor")[:, None])[:, 0]
-        slots, positions = Slots(page, length % PAGE), tables.prompt_length + length
+        policy, cache, parts, backend = self.policy, self.cache, batch.parts, self.policy.paths.decode_kernels
+        token, column, length, live = parts["token"], parts["step"], parts["own_length"], parts["live"]
+        tables = [batch.tables(number) for number in range(cache.layout.tables)]
+        columns, offset = torch.div(length, PAGE, rounding_mode="floor")[:, None], length % PAGE
+        slots = [Slots(table.own_pages.gather(1, columns)[:, 0], offset) for table in tables]
+        positions = parts["prompt_length"] + length
         length += 1
 
-        def read(q: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
-            scoring = attention.scale, attention.softcap, attention.window
-            return paged_attention(q, keys, values, tables, *scoring, policy.paths.decode_kernels)
+        def read(layer: int, q: Tensor, attention: Attention) -> Tensor:
+            cached = cache.keys[layer], cache.values[layer], tables[cache.table_of(layer)]
+            return paged_attention(q, *cached, attention.scale, attention.softcap, attention.window, backend)
 
-        host = self.host_embeddings
-        with host.feeding(self.embedded[: len(token)]) if host else contextlib.nullcontext():
-            hidden = hidden_states(policy, self.weights, token, positions, CacheAccess(self.cache, slots, read))
+        access = CacheAccess(cache, slots, read, StepHistory(self.states, live, backend) if self.states else None)
+        with contextlib.ExitStack() as stack:
+            for embeddings, rows in self.embedded.items():
+                stack.enter_context(embeddings.feeding(rows[: len(token)]))
+            hidden = hidden_states(policy, self.weights, token, positions, access)
         assert policy.head
-        chosen, logprobs = choose(
-            policy.head.logits(hidden, policy.paths.decode_kernels), batch.uniforms.gather(1, column), self.params
-        )
+        chosen, logprobs = choose(policy.head.logits(hidden, backend), batch.uniforms.gather(1, column), self.params)
         batch.tokens.scatter_(1, column, chosen)
         batch.logprobs.scatter_(1, column, logprobs)
         token.copy_(chosen[:, 0])
         column += 1
+        if self.states:  # so that an episode can go on from its stop token
+            live *= (chosen != self.stop_ids).all(1)

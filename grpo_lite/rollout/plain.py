@@ -49,7 +49,7 @@ def _decode(policy: Policy, request: Request, params: SamplingParams, members: r
         for row, token, value in zip(rows, chosen[:, 0].tolist(), logp[:, 0].tolist()):
             tokens[row].append(token)
             logprobs[row].append(value)
-        running = [at for at, row in enumerate(rows) if tokens[row][-1] not in params.stop_ids]
+        running = [at for at, row in enumerate(rows) if not params.stops(tokens[row])]
         if not running:
             break
         cache = next((value for value in output.values() if isinstance(value, Cache)), None)
@@ -60,6 +60,4 @@ def _decode(policy: Policy, request: Request, params: SamplingParams, members: r
                 cache.reorder_cache(policy.tensor(running))
             ids, options[cache_name] = chosen[running], cache
         rows = [rows[at] for at in running]
-    return [
-        Trajectory.single_turn(row, values, row[-1] not in params.stop_ids) for row, values in zip(tokens, logprobs)
-    ]
+    return [Trajectory.single_turn(row, values, not params.stops(row)) for row, values in zip(tokens, logprobs)]

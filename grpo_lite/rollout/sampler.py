@@ -42,7 +42,7 @@ class Sampler:
     @torch.inference_mode()
     def _sample_paged(self, requests: Sequence[Request], params: SamplingParams, plan: RolloutPlan) -> Rollout:
         longest, itemsize = max(len(request.prompt) for request in requests), self.policy.hardware.dtype.itemsize
-        one_completion = slab_bytes_for(self.policy.spec, itemsize, [longest - 1, params.max_new_tokens])
+        one_completion = slab_bytes_for(self.policy.spec, itemsize, [longest - 1], [params.max_new_tokens])
         plan = dataclasses.replace(plan, slab_bytes=max(plan.slab_bytes, one_completion))
         decoder, self.kept = self.kept, None
         if not decoder or (decoder.params, decoder.plan) != (params, plan):

@@ -14,14 +14,11 @@ from grpo_lite.model.packing import Tokens, common_prefix
 from grpo_lite.rollout.batch import Row
 from grpo_lite.rollout.cache import PAGE, RESERVED_PAGES, pages_for
 from grpo_lite.rollout.decoder import Decoder
-from grpo_lite.rollout.prefill import Chunk
+from grpo_lite.rollout.prefill import Chunk, slots_of
+from grpo_lite.rollout.states import PREFIX_STATE, SPARE_STATES
 from grpo_lite.rollout.trajectory import Request, Trajectory
 
 FIRST_PAGES = 4  # that the pool begins with for each row; it grows from there
-
-
-def slots_of(pages: Sequence[int], length: int) -> list[int]:
-    return [page * PAGE + place for page in pages for place in range(PAGE)][:length]
 
 
 @dataclass(eq=False)
@@ -31,6 +28,7 @@ class Prompt:
     index: int
     tokens: Tokens
     pages: list[int] | None = None  # those of the common prefix first; None while it is not in the cache
+    state: int | None = None  # its recurrent state, until the last completion to start takes it over
 
 
 @dataclass(eq=False)
@@ -43,6 +41,9 @@ class Completion:
     mask: list[bool] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     cached: int = 0  # of its inputs
+    state: int | None = None  # its recurrent state after those
+    overran: bool = False  # the state has gone on past a stop text
+    turn: list[int] = field(default_factory=list)  # what the model has written since the last observation
     truncated: bool = False
 
     @property
@@ -71,14 +72,21 @@ class Scheduler:
         self.cached_prompts: list[Prompt] = []
         self.unfinished = [size] * len(requests)
         self.decode_steps = self.recomputed_tokens = 0
+        self.layout, self.recurrent = decoder.cache.layout, decoder.states is not None
+        self.free_states = [state for state in range(self.plan.width + SPARE_STATES) if state != PREFIX_STATE]
 
         prefix = common_prefix([prompt.tokens for prompt in self.prompts])
-        shared = len(prefix) // PAGE
-        prompt_pages = sum(pages_for(len(prompt.tokens)) - shared for prompt in self.prompts[: self.plan.prompts])
-        own_pages = min(self.plan.width, len(self.completions)) * min(FIRST_PAGES, pages_for(cap))
+        self.prefix_length = len(prefix) // PAGE * PAGE
+        shared = self.layout.prompt_pages(self.prefix_length)
+        prompt_pages = sum(self.layout.prompt_pages(len(x.tokens)) - shared for x in self.prompts[: self.plan.prompts])
+        own_pages = min(self.plan.width, len(self.completions)) * self.layout.own_pages(min(FIRST_PAGES * PAGE, cap))
         self.pool = decoder.begin(RESERVED_PAGES + shared + prompt_pages + own_pages)
         self.prefix_pages = self.pool.take(shared)
-        self.chunks = [Chunk(prefix[: shared * PAGE], slots_of(self.prefix_pages, shared * PAGE), [])]  # to prefill
+        # To prefill.
+        slots = slots_of(self.layout.prompt_tables(self.prefix_pages), self.prefix_length)
+        self.prefix_chunks = [Chunk(prefix[: self.prefix_length], slots, PREFIX_STATE)]
+        self.prompt_chunks: list[Chunk] = []
+        self.completion_chunks: list[Chunk] = []
 
     @property
     def idle(self) -> bool:
@@ -95,8 +103,11 @@ class Scheduler:
         self._admit()
         cap = self.params.max_new_tokens
         steps = min(self.decoder.max_steps, *(cap - completion.length for completion in self.running))
-        self.decoder.prepare(self.pool, self.chunks)
-        self.chunks = []
+        self.decoder.prepare(self.pool, [self.prefix_chunks, self.prompt_chunks, self.completion_chunks])
+        self.prefix_chunks, self.prompt_chunks, self.completion_chunks = [], [], []
+        for prompt in self.cached_prompts:
+            if prompt.state is not None and not self._awaits_state(prompt):
+                self._release_state(prompt)
         tokens, logprobs = self.decoder.decode([self._row(completion, steps) for completion in self.running], steps)
         self.decode_steps += steps
 
@@ -120,6 +131,9 @@ class Scheduler:
         self.paused.remove(completion)
         completion.inputs += observation
         completion.mask += [False] * len(observation)
+        completion.turn = []
+        if completion.overran:
+            self._evict(completion)
         self._wait(completion)
 
     def _row(self, completion: Completion, steps: int) -> Row:
@@ -133,16 +147,19 @@ class Scheduler:
             pages=completion.pages,
             length=completion.cached,
             uniforms=completion.uniforms[drawn : drawn + steps],
+            state=completion.state or 0,
         )
 
     def _append(self, completion: Completion, tokens: list[int], logprobs: list[float]) -> bool:
         """Up to a stop token. Says whether the completion has stopped."""
-        for token, logprob in zip(tokens, logprobs):
+        for count, (token, logprob) in enumerate(zip(tokens, logprobs), 1):
             completion.inputs.append(token)
+            completion.turn.append(token)
             completion.logprobs.append(logprob)
             completion.mask.append(True)
             completion.cached += 1
-            if token in self.params.stop_ids:
+            if self.params.stops(completion.turn):
+                completion.overran = self.recurrent and count < len(tokens) and token not in self.params.stop_ids
                 return True
         completion.truncated = completion.length == self.params.max_new_tokens
         return completion.truncated
@@ -150,7 +167,7 @@ class Scheduler:
     def _missing_pages(self, completion: Completion) -> int:
         """For its next steps."""
         length = min(completion.length + self.decoder.max_steps, self.params.max_new_tokens)
-        return max(0, pages_for(length) - len(completion.pages))
+        return max(0, self.layout.own_pages(length) - len(completion.pages))
 
     def _make_room(self) -> None:
         """Oldest first. The slab holds one completion at the cap, so the oldest always gets to the end."""
@@ -170,16 +187,23 @@ class Scheduler:
             completion, prompt = self.waiting[0], self.waiting[0].prompt
             if prompt not in prompts and len(prompts) == self.plan.prompts:
                 break
-            prompt_pages = pages_for(len(prompt.tokens)) - len(self.prefix_pages) if prompt.pages is None else 0
+            prompt_pages = (
+                self.layout.prompt_pages(len(prompt.tokens)) - len(self.prefix_pages) if prompt.pages is None else 0
+            )
             needed = prompt_pages + self._missing_pages(completion)
-            if self.running and needed + self._headroom(completion) > self.pool.available:
+            lacks_state = (
+                self.recurrent
+                and prompt.state is None
+                and not self.free_states
+                and (completion.state is None or prompt.pages is None)
+            )
+            if self.running and (lacks_state or needed + self._headroom(completion) > self.pool.available):
                 break
-            if needed > self.pool.available:  # with nothing running, the pages are with those who wait
+            if lacks_state or needed > self.pool.available:  # with nothing running, the pages are with those who wait
                 released = self._release_unused(keep=completion)
                 assert released, "the slab is too small for one completion"
                 continue
-            if prompt.pages is None:
-                self._cache_prompt(prompt, prompt_pages)
+            self._cache_prompt(prompt, prompt_pages, for_state=self.recurrent and completion.state is None)
             self._resume(self.waiting.pop(0))
             prompts.add(prompt)
         self.running.sort(key=lambda completion: completion.index)
@@ -190,24 +214,49 @@ class Scheduler:
         growth = max(PAGE, to_recompute // 4)
         cap = self.params.max_new_tokens
         rows = (*self.running, completion)
-        return sum(pages_for(min(row.length + growth, cap)) - pages_for(row.length + 1) for row in rows)
+        pages = self.layout.own_pages
+        return sum(pages(min(row.length + growth, cap)) - pages(row.length + 1) for row in rows)
 
-    def _cache_prompt(self, prompt: Prompt, pages: int) -> None:
-        prompt.pages = self.prefix_pages + self.pool.take(pages)
-        self.cached_prompts.append(prompt)
-        slots, known = slots_of(prompt.pages, len(prompt.tokens)), len(self.prefix_pages) * PAGE
-        self.chunks.append(Chunk(prompt.tokens[known:], slots[known:], slots[:known]))
+    def _cache_prompt(self, prompt: Prompt, pages: int, for_state: bool) -> None:
+        """Computes it if its pages are missing, or if its recurrent state is wanted and has been given away."""
+        missing = prompt.pages is None
+        if missing:
+            prompt.pages = self.prefix_pages + self.pool.take(pages)
+            self.cached_prompts.append(prompt)
+        if missing or (for_state and prompt.state is None):
+            prompt.state = self.free_states.pop() if self.recurrent else None
+            tokens = prompt.tokens[self.prefix_length :]
+            self.prompt_chunks.append(Chunk(tokens, self._prompt_slots(prompt), prompt.state or 0, PREFIX_STATE))
+
+    def _prompt_slots(self, prompt: Prompt) -> np.ndarray:
+        assert prompt.pages is not None
+        return slots_of(self.layout.prompt_tables(prompt.pages), len(prompt.tokens))
 
     def _resume(self, completion: Completion) -> None:
         completion.pages += self.pool.take(self._missing_pages(completion))
-        known, length, prompt = completion.cached, completion.length, completion.prompt
-        if known < length:
-            assert prompt.pages is not None
-            slots = slots_of(completion.pages, length)
-            context = slots_of(prompt.pages, len(prompt.tokens)) + slots[:known]
-            self.chunks.append(Chunk(completion.inputs[known:length], slots[known:], context))
+        fork_of = self._give_state(completion) if self.recurrent and completion.state is None else None
+        known, length = completion.cached, completion.length
+        if known < length or fork_of is not None:
+            own = slots_of(self.layout.own_tables(completion.pages, pages_for(length)), length)
+            slots = np.hstack((self._prompt_slots(completion.prompt), own))
+            wraps = self.layout.ring_tables > 0 and length > self.layout.ring_pages * PAGE
+            self.completion_chunks.append(
+                Chunk(completion.inputs[known:length], slots, completion.state or 0, fork_of, wraps)
+            )
             completion.cached = length
         self.running.append(completion)
+
+    def _give_state(self, completion: Completion) -> int | None:
+        """A copy of its prompt's, which it then returns; or the prompt's own, if no other completion waits for it."""
+        prompt = completion.prompt
+        if self.free_states and self._awaits_state(prompt):
+            completion.state = self.free_states.pop()
+            return prompt.state
+        completion.state, prompt.state = prompt.state, None
+        return None
+
+    def _awaits_state(self, prompt: Prompt) -> bool:
+        return any(completion.prompt is prompt and completion.state is None for completion in self.waiting)
 
     def _wait(self, completion: Completion) -> None:
         bisect.insort(self.waiting, completion, key=lambda completion: completion.index)
@@ -231,10 +280,17 @@ class Scheduler:
 
     def _release(self, completion: Completion) -> None:
         self.pool.give_back(completion.pages)
-        completion.pages, completion.cached = [], 0
+        completion.pages, completion.cached, completion.overran = [], 0, False
+        self._release_state(completion)
+
+    def _release_state(self, holder: Prompt | Completion) -> None:
+        if holder.state is not None:
+            self.free_states.append(holder.state)
+            holder.state = None
 
     def _release_prompt(self, prompt: Prompt) -> None:
         if prompt.pages is not None:
             self.pool.give_back(prompt.pages[len(self.prefix_pages) :])
             self.cached_prompts.remove(prompt)
             prompt.pages = None
+            self._release_state(prompt)

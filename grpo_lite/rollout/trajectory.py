@@ -1,6 +1,6 @@
 """What a rollout is asked for, and what it returns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,11 @@ class SamplingParams:
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
+    ends_in_stop_text: Callable[[Tokens], bool] | None = None  # given what the model has written so far
+
+    def stops(self, tokens: Tokens) -> bool:
+        return tokens[-1] in self.stop_ids or bool(self.ends_in_stop_text and self.ends_in_stop_text(tokens))
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Trajectory:
     """A completion: all that follows the prompt. In a single turn the model chose every token."""
 
     tokens: list[int]  # with the stop token, unless truncated
-    logprobs: list[float]  # the sampler's, before top-k and top-p; one for each chosen token
+    logprobs: list[float]  # the sampler's, before top-k, top-p and min-p; one for each chosen token
     mask: list[bool]  # True for a token that the model chose, False for one of an observation
     truncated: bool
 

@@ -96,8 +96,10 @@ class DecodingWeights:
         pairs = self.adapter.pairs(self.adapter.named(self.cast_adapter))
         noise = dither_noise(max(outputs for outputs, _ in policy.spec.linears.values()), slab.device)
         siblings: list[Sequence[AdaptedLinear]] = [[layer] for layer in self.adapter.linears.values()]
-        if policy.llama:
-            siblings = [part for x in policy.llama.layers for part in (x.qkv, [x.out], x.gate_up, [x.down])]
+        if policy.own:
+            siblings = [
+                part for x in policy.own.layers for part in (x.mixer.inputs, [x.mixer.out], x.gate_up, [x.down])
+            ]
         # By its first layer.
         self.projections = {
             part[0]: Projection(part, pairs, noise, policy.paths.decode_kernels, split_products) for part in siblings

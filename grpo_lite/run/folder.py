@@ -20,7 +20,7 @@ from grpo_lite.run.gain import best_step
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2
+FORMAT = 3
 SET_ASIDE = "set-aside"
 LOCK = ".lock"
 METRICS, COMPLETIONS, EVALUATIONS = "metrics.jsonl", "completions.jsonl", "evaluations.jsonl"

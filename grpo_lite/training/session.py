@@ -14,7 +14,7 @@ from grpo_lite.base.hardware import pick_hardware
 from grpo_lite.data.dataset import Dataset, Example
 from grpo_lite.model.packing import packed_prefix
 from grpo_lite.model.source import resolved_revision
-from grpo_lite.planner.advice import require_fit
+from grpo_lite.planner.advice import require_fit, warn_of_caveats
 from grpo_lite.planner.for_recipe import plan_recipe
 from grpo_lite.recipe.idle_settings import idle_settings
 from grpo_lite.recipe.schema import Recipe
@@ -140,6 +140,7 @@ def open_session(
         resuming.require_same_data(known, fingerprints)
         plan = plan_recipe(recipe, checked.config, hardware, world.size, _common_prefix(checked.dataset))
         watcher.planned(plan, hardware)
+        warn_of_caveats(plan)
         require_fit(plan)
 
         world.on_main(lambda: _claim(stack, folder, recipe, resume))

@@ -12,7 +12,6 @@ from grpo_lite.base.hardware import Hardware, is_out_of_memory
 from grpo_lite.checks.startup import verify
 from grpo_lite.checks.timings import Timings, describe, faster_paths, time_paths
 from grpo_lite.model.packing import Tokens
-from grpo_lite.model.paths import Paths
 from grpo_lite.model.policy import Policy, assemble
 from grpo_lite.planner.advice import require_fit
 from grpo_lite.planner.plan import Plan
@@ -42,13 +41,13 @@ def start_engine(
     hardware.enforce(plan.budget, plan.peak)
     try:
         policy = _checked_policy(model, hardware, plan, probe, start)
-        plan = _for_paths(plan, policy.paths)
+        plan = _for_policy(plan, policy)
         if start.training:
             require_fit(plan, checked=True)
         hardware.release(collect=True)
         timings = _time_paths(policy, params, plan) if start.timings is None else start.timings
         policy = faster_paths(policy, timings)
-        plan = _for_paths(plan, policy.paths)
+        plan = _for_policy(plan, policy)
         settings = start.weight_decay, start.max_grad_norm, plan.choices.host_optimizer, policy.paths.fused_optimizer
         return Engine(policy, plan.choices, Optimizer(policy.adapter, *settings), timings), plan
     except Exception as error:
@@ -69,11 +68,14 @@ def _checked_policy(model: Any, hardware: Hardware, plan: Plan, probe: Tokens, s
     return verify(policy, probe, longest, work.trial_plan(choices.rollout), update)
 
 
-def _for_paths(plan: Plan, paths: Paths) -> Plan:
-    """The plan again, now that the paths are known. The weights stay where they are."""
-    if dataclasses.replace(paths, loss_kernels="torch", decode_kernels="torch") == plan.work.paths:
+def _for_policy(plan: Plan, policy: Policy) -> Plan:
+    """The plan again, now that the paths are known, and what the files really hold. The weights stay where they are."""
+    with_pytorch = dataclasses.replace(
+        policy.paths, loss_kernels="torch", decode_kernels="torch", delta_kernels="torch"
+    )
+    if (with_pytorch, policy.spec) == (plan.work.paths, plan.work.spec):
         return plan
-    work = dataclasses.replace(plan.work, checked_paths=paths)
+    work = dataclasses.replace(plan.work, spec=policy.spec, checked_paths=policy.paths)
     return make_plan(work, plan.budget, plan.context, plan.choices.host_embeddings)
 
 

@@ -34,25 +34,29 @@ def _by_prompt(samples: Sequence[Sample]) -> list[list[Sample]]:
     return [list(group) for _, group in itertools.groupby(samples, key=lambda sample: sample.prompt)]
 
 
-def micro_batches(samples: Sequence[Sample], max_tokens: int) -> Iterator[list[Sample]]:
+def micro_batches(samples: Sequence[Sample], max_tokens: int, padding: int = 1) -> Iterator[list[Sample]]:
     """Whole groups where they fit. A split group pays for its prompt in each part; a common prefix, once a batch."""
+
+    def padded(tokens: int) -> int:
+        return -(-tokens // padding) * padding
+
     groups = _by_prompt(samples)
     prefix = len(packed_prefix([group[0].prompt for group in groups]))
     batch: list[Sample] = []
     used = prefix
     for group in groups:
-        prompt = len(group[0].prompt) - 1 - prefix
-        whole = prompt + sum(len(sample.completion.tokens) for sample in group)
+        prompt = padded(len(group[0].prompt) - 1 - prefix)
+        whole = prompt + sum(padded(len(sample.completion.tokens)) for sample in group)
         if batch and used + whole > max_tokens:
             yield batch
             batch, used = [], prefix
         used += prompt
         for sample in group:
-            if batch and used + len(sample.completion.tokens) > max_tokens:
+            if batch and used + padded(len(sample.completion.tokens)) > max_tokens:
                 yield batch
                 batch, used = [], prefix + prompt
             batch.append(sample)
-            used += len(sample.completion.tokens)
+            used += padded(len(sample.completion.tokens))
     if batch:
         yield batch
 
@@ -68,8 +72,9 @@ def accumulate(
     """Leaves `loss_scale` times the gradient in `policy.adapter.grad`, and returns the totals named in `SUMS`."""
     policy.adapter.zero_grad()
     sums = torch.zeros(len(SUMS), device=policy.hardware.device)
+    max_tokens = plan.micro_batch_tokens if policy.paths.shared_prompts else 0
     with policy.adapter.cast_once(policy.hardware.dtype):
-        for batch in micro_batches(samples, plan.micro_batch_tokens if policy.paths.shared_prompts else 0):
+        for batch in micro_batches(samples, max_tokens, policy.spec.padding):
             with torch.set_grad_enabled(any(sample.weight for sample in batch)):
                 sums += _backward(policy, batch, objective, temperature, plan, loss_scale)
     return sums

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
 
 from grpo_kernels.backend import Backend, on_device_of, triton_module, use_triton
+from grpo_kernels.norm import rms_normed
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,12 @@ class HeadNorms:
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """heads[N,H,D], with cos and sin[N,1,D]. The first half of `sin` is negated, so swapping the halves is a roll."""
+    """The first R channels of heads[N,H,D], by cos and sin[N,1,R].
+
+    The first half of `sin` is negated, so swapping the halves is a roll.
+    """
+    if (width := cos.shape[-1]) < heads.shape[-1]:
+        return torch.cat((rotate(heads[..., :width], cos, sin), heads[..., width:]), dim=-1)
     return heads.roll(heads.shape[-1] // 2, -1).mul_(sin).addcmul_(heads, cos)
 
 
@@ -53,7 +59,6 @@ def rope_and_store(
         with on_device_of(q):
             return triton_module("rope").forward(q, k, v, cos, sin, keys, values, slots, norms)
     if norms:
-        q = rms_norm(q, norms.query.shape, norms.query, norms.epsilon)
-        k = rms_norm(k, norms.key.shape, norms.key, norms.epsilon)
+        q, k = rms_normed(q, norms.query, norms.epsilon), rms_normed(k, norms.key, norms.epsilon)
     store(rotate(k, cos, sin), v, keys, values, slots)
     return rotate(q, cos, sin)

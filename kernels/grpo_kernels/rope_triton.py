@@ -19,9 +19,10 @@ def rotated(
     dims: tl.tensor,
     epsilon: tl.tensor,
     SIZE: tl.constexpr,
+    ROTATED: tl.constexpr,
     HAS_NORM: tl.constexpr,
 ) -> tl.tensor:
-    inside, partners = dims < SIZE, (dims + SIZE // 2) % SIZE
+    inside, partners = dims < SIZE, (dims + ROTATED // 2) % ROTATED
     x = tl.load(head_ptr + dims, mask=inside, other=0.0).to(tl.float32)
     partner = tl.load(head_ptr + partners, mask=inside, other=0.0).to(tl.float32)
     if HAS_NORM:
@@ -52,20 +53,23 @@ def forward_kernel(
     epsilon: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    ROTATED: tl.constexpr,
     PAGE: tl.constexpr,
     HAS_NORM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
     inside = dims < SIZE
-    cos = tl.load(cos_ptr + row * SIZE + dims, mask=inside, other=0.0).to(tl.float32)
-    sin = tl.load(sin_ptr + row * SIZE + dims, mask=inside, other=0.0).to(tl.float32)
+    cos = tl.load(cos_ptr + row * ROTATED + dims, mask=dims < ROTATED, other=1.0).to(tl.float32)
+    sin = tl.load(sin_ptr + row * ROTATED + dims, mask=dims < ROTATED, other=0.0).to(tl.float32)
     if head < HEADS:
-        q = rotated(q_ptr + row * q_stride + head * SIZE, q_norm_ptr, cos, sin, dims, epsilon, SIZE, HAS_NORM)
+        q = rotated(q_ptr + row * q_stride + head * SIZE, q_norm_ptr, cos, sin, dims, epsilon, SIZE, ROTATED, HAS_NORM)
         tl.store(out_ptr + (row * HEADS + head) * SIZE + dims, q.to(out_ptr.dtype.element_ty), mask=inside)
     else:
         key_head = head - HEADS
-        k = rotated(k_ptr + row * k_stride + key_head * SIZE, k_norm_ptr, cos, sin, dims, epsilon, SIZE, HAS_NORM)
+        k = rotated(
+            k_ptr + row * k_stride + key_head * SIZE, k_norm_ptr, cos, sin, dims, epsilon, SIZE, ROTATED, HAS_NORM
+        )
         v = tl.load(v_ptr + row * v_stride + key_head * SIZE + dims, mask=inside)
         at = tl.load(page_ptr + row) * page_stride + (key_head * PAGE + tl.load(offset_ptr + row)) * SIZE + dims
         tl.store(keys_ptr + at, k.to(keys_ptr.dtype.element_ty), mask=inside)
@@ -101,6 +105,7 @@ def forward(
         float(norms.epsilon) if norms else 0.0,
         HEADS=heads,
         SIZE=size,
+        ROTATED=cos.shape[-1],
         PAGE=keys.shape[2],
         HAS_NORM=norms is not None,
         BLOCK=triton.next_power_of_2(size),

@@ -10,7 +10,7 @@ import torch
 from grpo_lite import RunError
 from grpo_lite.base.choices import RolloutPlan
 from grpo_lite.checks import timings
-from grpo_lite.model import block_attention, linear, llama
+from grpo_lite.model import block_attention, linear, mixers, own_layers
 from grpo_lite.rollout import layers, weights
 from grpo_lite.rollout.trajectory import SamplingParams
 from grpo_lite.training import startup
@@ -52,9 +52,9 @@ FAULTS = {
         "dense_copies",
     ),
     "trainer ignores norm weights": (
-        llama,
-        "rms_norm",
-        lambda f: lambda x, shape, _, eps: f(x, shape, None, eps),
+        mixers,
+        "rms_normed",
+        lambda f: lambda x, weight, eps: f(x, torch.ones_like(weight), eps),
         "own_layers",
     ),
     "sampler ignores norm weights": (
@@ -64,12 +64,12 @@ FAULTS = {
         "own_layers",
     ),
     "the MLP's backward is wrong": (
-        llama._GatedDown,
+        own_layers._GatedDown,
         "backward",
         lambda f: staticmethod(lambda *args: tuple(halved(f)(*args))),
         "own_layers",
     ),
-    "the rotation's backward crashes": (llama._Rotation, "backward", lambda _: staticmethod(crash), "own_layers"),
+    "the rotation's backward crashes": (mixers._Rotation, "backward", lambda _: staticmethod(crash), "own_layers"),
 }
 
 

@@ -12,6 +12,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 from grpo_kernels import (
+    delta_step_triton,
     dither_triton,
     int8_triton,
     k3_triton,
@@ -24,13 +25,13 @@ from grpo_kernels import (
 )
 
 SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # per block
-TABLES = "targets prompt_pages own_pages prompt prompt_length own_length page offset"
+TABLES = "targets prompt_pages own_pages prompt prompt_length own_length page offset live"
 SIZES = "n width row_stride page_stride q_stride k_stride v_stride gate_stride up_stride prompt_columns own_columns"
 INTEGERS = (
     {f"{name}_ptr": "*i64" for name in TABLES.split()} | dict.fromkeys(SIZES.split(), "i32") | {"mask_ptr": "*i8"}
 )
-# Heads, key heads, head size, window: Qwen2.5-1.5B, Qwen3-4B, SmolLM2-135M, Phi-3, and Gemma with every option on.
-ATTENTIONS = [(12, 2, 128, 0), (32, 8, 128, 0), (9, 3, 64, 0), (32, 32, 96, 2047), (8, 4, 256, 4096)]
+# Heads, key heads, head size, window: Qwen2.5-1.5B, Qwen3-4B, SmolLM2-135M, Phi-3, Gemma 4, and Gemma 2 with every option on.
+ATTENTIONS = [(12, 2, 128, 0), (32, 8, 128, 0), (9, 3, 64, 0), (32, 32, 96, 2047), (8, 1, 512, 0), (8, 4, 256, 4096)]
 
 
 def pointers(names, kind):
@@ -39,6 +40,8 @@ def pointers(names, kind):
 
 def decode_variants(capability, half):
     attention = paged_attention_triton
+    constants = dict(HEADS=32, GROUP=2, KEY_SIZE=128, VALUE_SIZE=128, BLOCK_KEYS=128, COLUMNS=delta_step_triton.COLUMNS)
+    yield delta_step_triton.forward_kernel, constants, pointers("q k v out", half), delta_step_triton.WARPS, True
     cases = [(half, *shape) for shape in ATTENTIONS] + [("*fp32", *ATTENTIONS[0]), ("*fp16", *ATTENTIONS[-1])]
     for kind, heads, key_heads, size, window in cases:
         tiles = attention.blocks(heads // key_heads, size, capability >= 80 and kind != "*fp32")
@@ -49,7 +52,7 @@ def decode_variants(capability, half):
         constants = dict(VALUE_SIZE=size, PARTS=parts, BLOCK_SIZE=size)
         yield attention.merge_kernel, constants, pointers("out", half), attention.WARPS, True
     for size, normed, kind in ((128, True, half), (96, False, "*fp32")):
-        constants = dict(HEADS=32, SIZE=size, PAGE=16, HAS_NORM=normed, BLOCK=128)
+        constants = dict(HEADS=32, SIZE=size, ROTATED=size if normed else 72, PAGE=16, HAS_NORM=normed, BLOCK=128)
         types = pointers("q k v cos sin q_norm k_norm out keys values", kind)
         yield rope_triton.forward_kernel, constants, types, rope_triton.WARPS, True
     for width, block in ((64, 64), (576, 1024), (8192, 8192)):

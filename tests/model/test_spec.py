@@ -3,13 +3,12 @@
 import pytest
 import tiny
 import torch
-import transformers
 
 from grpo_lite.model.source import skeleton
 from grpo_lite.model.spec import Recurrence, read_spec
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.OTHERS])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.OTHERS, *tiny.TODAYS])
 def test_state_and_sizes_are_those_of_the_stock_model(family):
     model = tiny.model(family)
     spec = read_spec(skeleton(model.config))
@@ -35,7 +34,7 @@ def test_windows_head_sizes_and_recurrent_layers():
     sliding = tiny.config("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=1)
     assert [mixer.window for mixer in layers(sliding)] == [None, 9]
     assert layers(tiny.config("qwen2", hidden_size=512))[0].head_size == 128  # its config has no head_dim
-    assert layers(tiny.config("lfm2"))[0] == Recurrence("convolution", 64 * 3)
-    sizes = dict(linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=8, linear_value_head_dim=16)
-    hybrid = transformers.Qwen3_5TextConfig(**tiny.COMMON, **sizes, layer_types=["linear_attention", "full_attention"])
-    assert layers(hybrid)[0] == Recurrence("gated delta rule", 4 * 8 * 16 + (2 * 2 * 8 + 4 * 16) * 4)
+    assert layers(tiny.config("lfm2"))[0] == Recurrence(channels=64, width=3)
+    assert layers(tiny.config("qwen3_5_text"))[0] == Recurrence(2 * 2 * 8 + 4 * 16, 4, 4, 2, 8, 16)
+    gemma = [(mixer.head_size, mixer.window, mixer.shares) for mixer in layers(tiny.config("gemma4_text"))]
+    assert gemma == [(16, 6, None), (16, 6, None), (32, None, None), (16, 6, 1), (32, None, 2)]

@@ -41,6 +41,7 @@ class Tape(TorchDispatchMode):
             for x, argument in zip(args, func._schema.arguments)
             if argument.alias_info and argument.alias_info.is_write
         ]
+        written += [kwargs["out"]] if "out" in (kwargs or {}) else []
         self.overwritten += [(tensor, tensor.clone()) for tensor in written]
         result = func(*args, **(kwargs or {}))
         self.calls.append((func, args, kwargs or {}, result))
@@ -85,7 +86,7 @@ def calls(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize("family", list(tiny.FAMILIES))
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.TODAYS])
 def test_a_recorded_step_replays_to_the_same_completions(family, calls):
     """Static shapes and fixed buffers: no Python of the step runs after its capture."""
     policy, params = tiny.policy(tiny.model(family), nf4=True), SamplingParams(5, 30, STOPS, top_p=0.95)
@@ -109,7 +110,7 @@ def test_embeddings_on_the_host_are_fed_to_the_graphs(family, calls):
     with torch.no_grad():
         decoder.prepare(decoder.begin(4), [])
         with Tape() as tape:
-            decoder.step(Batch(Shape(4, 2, 2, 1, 1), tiny.DEVICE))
+            decoder.step(Batch(Shape(4, 2, 2, 1, 1), tiny.DEVICE, decoder.cache.layout))
     assert not any(arg is table.weight for _, args, *_ in tape.calls for arg in args)
 
 
@@ -158,12 +159,12 @@ def test_a_bad_graph_falls_back_with_its_reason(capture, reason, calls, monkeypa
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("family", list(tiny.FAMILIES))
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.TODAYS])
 def test_a_step_never_reads_from_the_device_or_sorts(family):
     policy = tiny.policy(tiny.model(family), nf4=True)
     decoder = Decoder(policy, SamplingParams(2, 8, STOPS), RolloutPlan(4, 2, 8, 150_000), graphs.GraphChecks())
     decoder.prepare(decoder.begin(4), [])
-    batch = Batch(Shape(4, 2, 2, 1, 1), tiny.DEVICE)
+    batch = Batch(Shape(4, 2, 2, 1, 1), tiny.DEVICE, decoder.cache.layout)
     with Tape() as tape:
         decoder.step(batch)
     names = {func.overloadpacket.__name__ for func, *_ in tape.calls}

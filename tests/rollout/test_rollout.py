@@ -29,12 +29,13 @@ from grpo_lite.rollout.trajectory import Request, SamplingParams
 from grpo_lite.rollout.weights import DecodingWeights
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "gemma3_text", "bloom", "lfm2"])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.TODAYS, "bloom", "lfm2_moe"])
 def test_greedy_equals_stock_generate(family):
     base = tiny.model(family)
     policy = tiny.policy(base)
     stock = tiny.stock(base, policy)
-    assert policy.paths.own_layers == (family in ("llama", "qwen2", "qwen3", "mistral"))
+    assert policy.paths.shared_prompts == (family not in ("bloom", "lfm2_moe"))
+    assert policy.paths.own_layers == (policy.paths.shared_prompts and not family.startswith(("gemma", "gpt2")))
     for prompts in (PROMPTS, PREFIXED):
         expected = []
         for prompt in prompts:
@@ -53,7 +54,7 @@ def test_greedy_equals_stock_generate(family):
             )
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "bloom"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "bloom", "qwen3_5_text", "lfm2", "gemma4_text"])
 def test_samples_do_not_depend_on_the_plan_and_match_the_trainer(family):
     policy, params = tiny.policy(tiny.model(family), nf4=True), SamplingParams(5, 20, STOPS, temperature=0.5)
     groups = tiny.sample(policy, requests(PREFIXED), params, WIDE)
@@ -191,7 +192,7 @@ def test_at_least_95_percent_of_a_small_adapter_is_kept_in_16_bits(dtype, nf4, p
     monkeypatch.setattr("grpo_lite.model.linear.CHUNK_ELEMENTS", 50_000)
     model = tiny.model(hidden_size=256, intermediate_size=2048, num_hidden_layers=1)
     policy = assemble(model, Hardware(tiny.DEVICE, dtype), LoraSpec(), nf4)
-    layer = policy.llama.layers[0].gate_up[0]
+    layer = policy.own.layers[0].gate_up[0]
     x = torch.randn(300 if path == "prefill" else 256, 256, generator=torch.Generator().manual_seed(0)).to(
         tiny.DEVICE, dtype
     )

@@ -16,6 +16,7 @@ from grpo_lite.rollout.decoder import ROW_TILE, Decoder
 from grpo_lite.rollout.graphs import GraphChecks
 from grpo_lite.rollout.sampler import Sampler
 from grpo_lite.rollout.scheduler import Scheduler
+from grpo_lite.rollout.states import PREFIX_STATE
 from grpo_lite.rollout.trajectory import Group, Request, SamplingParams
 
 
@@ -143,18 +144,26 @@ def test_an_observation_that_reaches_the_cap_ends_the_completion(policy):
 class Ledger(ScriptedDecoder):
     """Tracks which token lies in each slot, and checks that every row would read exactly its own history."""
 
-    def prepare(self, pool, chunks):
-        super().prepare(pool, chunks)
+    def prepare(self, pool, stages):
+        super().prepare(pool, stages)
         self.slots = getattr(self, "slots", {})
         for page in pool.take_fresh():
             self.slots |= dict.fromkeys(range(page * PAGE, (page + 1) * PAGE))
-        for chunk in chunks:
-            history = self.slots[chunk.context[-1]] if chunk.context else ()
-            assert [self.slots[slot] for slot in chunk.context] == [
-                history[: at + 1] for at in range(len(chunk.context))
-            ]
-            for slot, token in zip(chunk.slots, chunk.tokens, strict=True):
-                history = self.slots[slot] = (*history, token)
+        self.histories = getattr(self, "histories", {PREFIX_STATE: ()})  # that each recurrent state has seen
+        for chunks in stages:
+            for chunk in chunks:
+                if chunk.fork_of is not None:
+                    self.histories[chunk.state] = self.histories[chunk.fork_of]
+            for chunk in chunks:
+                (slots,) = chunk.slots.tolist()
+                history = self.slots[slots[chunk.known - 1]] if chunk.known else ()
+                assert [self.slots[slot] for slot in slots[: chunk.known]] == [
+                    history[: at + 1] for at in range(chunk.known)
+                ]
+                assert not self.states or self.histories[chunk.state] == history
+                for slot, token in zip(slots[chunk.known :], chunk.tokens, strict=True):
+                    history = self.slots[slot] = (*history, token)
+                self.histories[chunk.state] = history
 
     def decode(self, rows, steps):
         sampled, logprobs = super().decode(rows, steps)
@@ -168,12 +177,22 @@ class Ledger(ScriptedDecoder):
             known = row.prompt_length + row.length
             assert [self.slots[slot] for slot in slots[:known]] == [history[: at + 1] for at in range(known)]
             self.slots |= {slots[at]: history[: at + 1] for at in range(known, known + steps)}
+            assert not self.states or self.histories[row.state] == history[:known]
+            self.histories[row.state] = history[: known + steps]
         return sampled, logprobs
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
-@given(st.randoms(use_true_random=False), st.booleans())
-def test_whatever_the_lengths_and_the_room_every_row_reads_its_own_history_and_all_finish(policy, rng, graphs):
+@pytest.fixture(scope="module")
+def policies(policy):
+    return policy, tiny.policy(tiny.model("lfm2"))
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(st.randoms(use_true_random=False), st.booleans(), st.booleans())
+def test_whatever_the_lengths_and_the_room_every_row_reads_its_own_history_and_all_finish(
+    policies, rng, graphs, hybrid
+):
+    policy = policies[hybrid]
     prefix, size, cap = [9] * rng.choice([0, 15, 40]), rng.randint(1, 4), rng.randint(1, 70)
     prompts = [prefix + [at] * rng.randint(1, 35) for at in range(rng.randint(1, 4))]
     lengths = [rng.randint(1, cap + 9) for _ in range(size * len(prompts))]

@@ -161,7 +161,7 @@ def test_evaluation_never_samples_through_a_lossy_merge(nf4, monkeypatch):
     made = Engine(policy, dataclasses.replace(ROOMY, evaluation=ROOMY.rollout), Optimizer(policy.adapter, 0.0, 1.0))
     product = weights.dense_product
     monkeypatch.setattr(weights, "dense_product", lambda *args: merged.append(args[1]) or product(*args))
-    layer = policy.llama.layers[0].out
+    layer = policy.own.layers[0].mixer.out
     exact = torch.cat([rows for _, rows in layer.unrounded_chunks()]) + layer.scale * layer.pair[1] @ layer.pair[0]
     for phase, temperature in (("evaluation", 0.0), ("rollout", 1.0)):  # greedy, and pass@k
         merged.clear()

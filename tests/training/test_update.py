@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from grpo_lite.base.choices import UpdatePlan
-from grpo_lite.model import block_attention, linear, llama
+from grpo_lite.model import block_attention, linear, own_layers
 from grpo_lite.model.packing import pack_groups
 from grpo_lite.objective import Objective
 from grpo_lite.rollout.trajectory import Trajectory
@@ -79,7 +79,7 @@ def assert_same_gradient(policy, stock, plans=PLANS, tolerance=2e-4):
         assert (policy.adapter.grad - flat).norm() <= tolerance * flat.norm(), plan
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "cohere", "granite", "phi", "gemma3_text"])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "cohere", "granite", "phi", *tiny.TODAYS])
 def test_shared_prompt_gradient_equals_naive(family):
     base = tiny.model(family)
     policy = tiny.policy(base)
@@ -89,7 +89,7 @@ def test_shared_prompt_gradient_equals_naive(family):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_wrong_layers_of_ours_give_way_to_the_stock_ones(family, monkeypatch, caplog):
-    monkeypatch.setattr(llama, "silu", lambda x, inplace=False: x.tanh())
+    monkeypatch.setattr(own_layers, "silu", lambda x, inplace=False: x.tanh())
     base = tiny.model(family)
     policy = tiny.policy(base)
     assert policy.paths.shared_prompts and not policy.paths.own_layers and "stock layers" in caplog.text
@@ -136,7 +136,7 @@ def test_triton_gradient_equals_naive():
     assert_same_gradient(policy, tiny.stock(base, policy), PLANS[:2])
 
 
-@pytest.mark.parametrize("family", ["bloom", "lfm2"])
+@pytest.mark.parametrize("family", ["bloom", "lfm2_moe"])
 def test_plain_path_says_so_and_equals_naive(family, caplog):
     base = tiny.model(family)
     policy = tiny.policy(base)
@@ -218,11 +218,11 @@ def test_micro_batches_count_a_common_prefix_once(limit, count):
         assert len(pack_groups([group for group in groups if group[1]]).ids) <= max(limit, 110)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "gpt2", "phi", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "gpt2", "phi", "lfm2_moe", "gemma4_text"])
 def test_an_int8_head_has_the_gradient_of_a_stock_model_with_its_values(family):
     base = tiny.model(family)
     policy = tiny.policy(base, int8_head=True)
-    assert policy.head.weight.dtype == torch.int8 and policy.paths.shared_prompts == (family != "lfm2")
+    assert policy.head.weight.dtype == torch.int8 and policy.paths.shared_prompts == (family != "lfm2_moe")
     tiny.round_head(base)
     assert_same_gradient(policy, tiny.stock(base, policy), PLANS[:2])
 

@@ -1,0 +1,66 @@
+"""What is particular to a family of models. Any other trains too, through its stock layers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Where a family's stock layers keep what `own_layers.py` needs. The defaults are Llama's."""
+
+    mixer_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    attention_out: str = "o_proj"
+    head_norms: tuple[str, str] | None = None
+    gated_attention: bool = False  # each query head comes with a gate for its output
+    recurrent: str | None = None  # the mixer of the layers that have no attention
+    mlp_norm: str = "post_attention_layernorm"
+    gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    down: str = "mlp.down_proj"
+    final_norm: str = "norm"
+    zero_centred_norms: bool = False  # a norm multiplies by 1 + its weight
+
+
+# By the `model_type` of the text model.
+OWN_LAYERS = {
+    **dict.fromkeys(("llama", "mistral", "ministral3", "qwen2", "smollm3"), Parts()),
+    "qwen3": Parts(head_norms=("q_norm", "k_norm")),
+    "phi3": Parts(qkv=("qkv_proj",), gate_up=("mlp.gate_up_proj",)),
+    "qwen3_5_text": Parts(
+        head_norms=("q_norm", "k_norm"), gated_attention=True, recurrent="linear_attn", zero_centred_norms=True
+    ),
+    "lfm2": Parts(
+        mixer_norm="operator_norm",
+        attention_out="out_proj",
+        head_norms=("q_layernorm", "k_layernorm"),
+        recurrent="conv",
+        mlp_norm="ffn_norm",
+        gate_up=("feed_forward.w1", "feed_forward.w3"),
+        down="feed_forward.w2",
+        final_norm="embedding_norm",
+    ),
+}
+
+# As Unsloth's guides to these families report; we have not measured either.
+OVERFLOWS_IN_FLOAT16 = ("gemma3", "gemma4", "qwen3_5")
+SUFFERS_IN_4_BITS = ("qwen3_5",)
+
+
+def has_own_layers(config: Any) -> bool:
+    return config.model_type in OWN_LAYERS and getattr(config, "hidden_act", "silu") == "silu"
+
+
+def caveats(family: str, float16: bool, nf4: bool) -> list[str]:
+    """What a user should know before the run."""
+    found = []
+    if float16 and family.startswith(OVERFLOWS_IN_FLOAT16):
+        found.append(
+            f"{family} models are reported to overflow in float16. A run stops if that happens, before the weights "
+            "are harmed. Set runtime.dtype=bfloat16 on a card that has it (RTX 30 or newer), otherwise float32."
+        )
+    if nf4 and family.startswith(SUFFERS_IN_4_BITS):
+        found.append(
+            f"{family} models are reported to lose more accuracy in 4 bits than others. If `grpo-lite plan` says "
+            "that it fits, set model.quantization=none."
+        )
+    return found

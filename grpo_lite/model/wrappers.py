@@ -1,0 +1,66 @@
+"""Multimodal checkpoints, of which only the text model is loaded.
+
+In memory its layers have a text-only model's names. In files, an adapter's have those of the checkpoint's own class.
+"""
+
+import copy
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+T = TypeVar("T")
+
+WRAPPERS = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")
+_WAY_IN = re.compile(r"^((model|language_model)\.)+")
+_TOWER = re.compile(r"(visual|(vision|audio)_(tower|model)|multi_modal_projector|embed_(vision|audio)|mtp)\.")
+
+
+def is_wrapper(config: Any) -> bool:
+    named = (config.architectures or [""])[0]
+    return config.model_type in WRAPPERS and not named.endswith("ForCausalLM")
+
+
+def checkpoint_class(config: Any) -> Any:
+    """What loads the class that the checkpoint names."""
+    named = (config.architectures or [""])[0]
+    if is_wrapper(config) or (named.endswith("ForConditionalGeneration") and hasattr(config, "vision_config")):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def text_config(config: Any) -> Any:
+    """For a model of the text alone, with what only the wrapper's config says."""
+    if not is_wrapper(config):
+        return config
+    text = copy.deepcopy(config.get_text_config())
+    for name in ("dtype", "tie_word_embeddings", "quantization_config"):
+        if (value := getattr(config, name, None)) is not None:
+            setattr(text, name, value)
+    return text
+
+
+def wrapper_of(model: Any) -> Any:
+    """The config of the checkpoint that this text model was taken out of, if any."""
+    return getattr(model, "wrapper_config", None)
+
+
+def bare_name(name: str) -> str:
+    """`layers.0.mlp`, whether a text model, a wrapper or a wrapper's older files call it something longer."""
+    return _WAY_IN.sub("", name)
+
+
+def in_tower(name: str) -> bool:
+    return bool(_TOWER.match(bare_name(name)))
+
+
+def renamed(tensors: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:
+    """Each under that one of `names` that stands for the same thing, where there is one."""
+    ours = {bare_name(name): name for name in names}
+    return {ours.get(bare_name(name), name): tensor for name, tensor in tensors.items()}
+
+
+def wrapped_name(name: str) -> str:
+    """Of something in the text decoder."""
+    return f"model.language_model.{bare_name(name)}"
