@@ -17,7 +17,7 @@ from benchmarks.replay import replay
 from grpo_lite.base.choices import GB
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.doctor.benchmark import Phases, worst_step
-from grpo_lite.doctor.shapes import shape_config
+from grpo_lite.doctor.shapes import SHAPES, shape_config
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.files import read_model
 from grpo_lite.model.source import load_config, skeleton
@@ -40,6 +40,10 @@ ROWS = [
     ("Qwen2.5-7B", 1024, 6.9, 16, False),
     ("Qwen3-8B", 1024, 6.9, 16, True),
     ("Qwen3-8B", 1024, 10.8, 16, False),
+    ("Qwen3.5-4B", 1024, 5, 16, False),
+    ("gemma-4-E2B", 1024, 4, 16, False),
+    ("gemma-3-1b", 1024, 3.2, 16, False),
+    ("LFM2.5-1.2B", 1024, 3.2, 16, False),
 ]
 
 
@@ -84,7 +88,7 @@ def recipe_plan(name: str, budget: float) -> tuple[Any, Plan]:
     from grpo_lite.recipe import load_recipe
 
     recipe = load_recipe(name, [f"runtime.memory={budget}GB"])
-    config = shape_config("-".join(recipe.model.name.partition("/")[2].split("-")[:2]))
+    config = shape_config(next(shape for shape in SHAPES if recipe.model.name.partition("/")[2].startswith(shape)))
     return config, plan_recipe(recipe, config, Hardware(torch.device("cuda"), torch.bfloat16))
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from grpo_lite.base.choices import RolloutPlan, UpdatePlan
 from grpo_lite.base.hardware import Hardware
@@ -125,10 +125,14 @@ def model(family="llama", **changes):
     return made.eval()
 
 
+def verified(policy):
+    return verify(policy, list(range(5, 29)), 64, RolloutPlan(4, 2, 64, 2**30), UpdatePlan(0, 16, 0))
+
+
 def policy(base=None, nf4=False, dtype=torch.float32, backend="torch", trained=True, **placing):
     """Our policy on a copy of `base`, checked as at start-up, with an adapter that has an effect."""
     made = assemble(copy.deepcopy(base or model()), Hardware(DEVICE, dtype, backend), LoraSpec(4, 8), nf4, **placing)
-    made = verify(made, list(range(5, 29)), 64, RolloutPlan(4, 2, 64, 2**30), UpdatePlan(0, 16, 0))
+    made = verified(made)
     if trained:
         generator = torch.Generator().manual_seed(1)
         for key, view in made.adapter.named(made.adapter.weights).items():
@@ -166,9 +170,13 @@ def trainable(wrapped):
     }
 
 
-def tokenizer():
+def tokenizer(words=None):
+    """`words` is a regular expression to split by."""
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    if words:
+        steps = pre_tokenizers.Split(Regex(words), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)
+        core.pre_tokenizer = pre_tokenizers.Sequence(list(steps))
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
@@ -234,3 +242,15 @@ def adapter_of(run):
 
 def lines(path):
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+@torch.no_grad()
+def stock_logprobs(stock, groups):
+    """Of the tokens that the model chose, from one forward over each whole transcript."""
+    found = []
+    for group in groups:
+        for completion in group.completions:
+            ids = torch.tensor([[*group.prompt, *completion.tokens]], device=DEVICE)
+            logp = stock(input_ids=ids).logits[0, :-1].float().log_softmax(-1).gather(-1, ids[0, 1:, None])
+            found += logp[len(group.prompt) - 1 :, 0][completion.mask].tolist()
+    return found

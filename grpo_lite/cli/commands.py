@@ -28,6 +28,7 @@ Checkpoint = Annotated[str | None, typer.Option(help="last, best or a step. Defa
 
 Format = enum.StrEnum("Format", ["adapter", "merged", "gguf"])
 Base = enum.StrEnum("Base", ["dequantized", "original"])
+Quantize = enum.StrEnum("Quantize", ["q4_k_m"])
 Dtype = enum.StrEnum("Dtype", ["auto", "float16", "bfloat16"])
 
 
@@ -170,6 +171,7 @@ def export(
     dtype: Annotated[
         Dtype, typer.Option(help="Of a merged model. auto is float16, or bfloat16 for Gemma.")
     ] = Dtype.auto,
+    quantize: Annotated[Quantize | None, typer.Option(help="A smaller GGUF file too, made by llama-quantize.")] = None,
     force: Annotated[
         bool, typer.Option("--force", help="Write into a folder that is not empty, replacing an earlier export there.")
     ] = False,
@@ -179,7 +181,15 @@ def export(
     from grpo_lite.export.exporting import export_run
 
     for line in export_run(
-        run, out, kind.value, checkpoint, base == Base.original, dtype.value, force, overrides or ()
+        run,
+        out,
+        kind.value,
+        checkpoint,
+        base == Base.original,
+        dtype.value,
+        force,
+        overrides or (),
+        quantize.value if quantize else None,
     ):
         say(line, console=stdout)
 

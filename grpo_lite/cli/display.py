@@ -59,7 +59,8 @@ class Display(Watcher):
     def started(self, folder: Path, step: int, sampling: SamplingParams) -> None:
         say(
             f"{f'Resuming {folder} after step {step}' if step else f'Writing to {folder}'}. Sampling at temperature "
-            f"{sampling.temperature:g}, top-p {sampling.top_p:g}, top-k {sampling.top_k or 'off'}; "
+            f"{sampling.temperature:g}, top-p {sampling.top_p:g}, top-k {sampling.top_k or 'off'}, "
+            f"min-p {sampling.min_p:g}; "
             f"stop ids {list(sampling.stop_ids)}."
         )
 

@@ -22,6 +22,7 @@ class Prompter:
     data: Data
     stop_ids: tuple[int, ...]
     now: datetime = field(default_factory=datetime.now)  # for templates that print the date; a run keeps its own
+    stop_texts: tuple[str, ...] = ()
 
     @property
     def chats(self) -> bool:
@@ -30,6 +31,31 @@ class Prompter:
     @functools.cached_property
     def _dated_template(self) -> str:
         return with_date(self.tokenizer.get_chat_template(), self.now)
+
+    @functools.cached_property
+    def template_words(self) -> set[str]:
+        return set(re.findall(r"\w+", self.tokenizer.get_chat_template())) if self.chats else set()
+
+    @functools.cached_property
+    def _known_ids(self) -> int:
+        return len(self.tokenizer)
+
+    def end_of_turn(self) -> set[int]:
+        """The special token with which the template closes a reply. A base model's config may not name it."""
+        if not self.chats:
+            return set()
+        marker = "\ue000"
+        try:
+            text = self.apply_template([{"role": "user", "content": "a"}, {"role": "assistant", "content": marker}])
+        except InputError:
+            return set()
+        after = text.rpartition(marker)[2].lstrip() if marker in text else ""
+        added = self.tokenizer.added_tokens_decoder
+        return {
+            token
+            for token in self.tokenizer.encode(after, add_special_tokens=False)[:1]
+            if token in added and added[token].special
+        }
 
     def messages(self, prompt: str | Messages) -> Messages:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [dict(m) for m in prompt]
@@ -45,15 +71,15 @@ class Prompter:
         if not self.chats:
             return "\n\n".join(message["content"] for message in messages)
         begun = messages[-1]["role"] == "assistant"  # the row starts the answer for the model
+        return self.apply_template(messages, add_generation_prompt=not begun, continue_final_message=begun)
+
+    def apply_template(self, messages: Messages, **options: Any) -> str:
+        options = self.data.chat_template_kwargs | options
         try:
             return self.tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=not begun,
-                continue_final_message=begun,
-                chat_template=self._dated_template,
+                messages, tokenize=False, chat_template=self._dated_template, **options
             )
-        except (jinja2.TemplateError, ValueError) as error:
+        except (jinja2.TemplateError, ValueError, TypeError) as error:
             raise InputError(
                 f"the model's chat template refuses this prompt ({brief(error, 150)}); "
                 "if it takes no system prompt, put that text into data.template"
@@ -69,9 +95,14 @@ class Prompter:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Drops only stop, pad and unknown ids: the tags that rewards look for may be special tokens."""
-        known, dropped = len(self.tokenizer), (*self.stop_ids, self.tokenizer.pad_token_id)
+        known, dropped = self._known_ids, (*self.stop_ids, self.tokenizer.pad_token_id)
         kept = [token for token in tokens if token < known and token not in dropped]
         return self.tokenizer.decode(kept, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def ends_in_stop_text(self, tokens: Sequence[int]) -> bool:
+        """Asked after every token, so only the last few are read. A token holds at least one byte."""
+        tail = self.decode(tokens[-1 - max(len(text.encode()) for text in self.stop_texts) :])
+        return any(text in tail for text in self.stop_texts)
 
 
 def with_date(template: str, now: datetime) -> str:

@@ -19,6 +19,26 @@ SHAPES = {
     "Qwen3-1.7B": (2048, 6144, 28, 16, 8, 151936),
     "Qwen3-4B": (2560, 9728, 36, 32, 8, 151936),
     "Qwen3-8B": (4096, 12288, 36, 32, 8, 151936),
+    "Qwen3.5-2B": (2048, 6144, 24, 8, 2, 248320),
+    "Qwen3.5-4B": (2560, 9216, 32, 16, 4, 248320),
+    "gemma-3-1b": (1152, 6912, 26, 4, 1, 262144),
+    "gemma-4-E2B": (1536, 6144, 35, 8, 1, 262144),
+    "LFM2.5-1.2B": (2048, 8192, 16, 32, 8, 65536),
+}
+# By how a name begins: the family, and what else differs from its config's defaults.
+FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "Qwen3.5-2B": ("qwen3_5_text", {"linear_num_value_heads": 16}),
+    "Qwen3.5": ("qwen3_5_text", {}),
+    "Qwen3": ("qwen3", {}),
+    "SmolLM2": ("llama", {}),
+    "gemma-3": ("gemma3_text", {"sliding_window": 512}),
+    "gemma-4": (
+        "gemma4_text",
+        {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7, "num_kv_shared_layers": 20}
+        | {"use_double_wide_mlp": True, "final_logit_softcapping": 30.0},
+    ),
+    "LFM2": ("lfm2", {"block_auto_adjust_ff_dim": False, "full_attn_idxs": [2, 5, 8, 10, 12, 14]}),
+    "": ("qwen2", {}),
 }
 
 
@@ -29,7 +49,8 @@ def shape_config(name: str, **changes: int) -> Any:
     name = f"Qwen2.5-{name}" if f"Qwen2.5-{name}" in SHAPES else name
     if name not in SHAPES:
         raise InputError(f"'{name}' is neither a known shape nor a model's folder. {suggest(name, SHAPES)}")
-    kinds = {"Qwen3": transformers.Qwen3Config, "SmolLM2": transformers.LlamaConfig}
-    kind = kinds.get(name.partition("-")[0], transformers.Qwen2Config)
-    sizes = dict(zip(SIZES.split(), SHAPES[name])) | changes
-    return kind(**sizes, tie_word_embeddings=name not in ("Qwen2.5-7B", "Qwen3-8B"))
+    family, settings = next(entry for start, entry in FAMILIES.items() if name.startswith(start))
+    sizes = dict(zip(SIZES.split(), SHAPES[name])) | settings | changes
+    return transformers.AutoConfig.for_model(
+        family, **sizes, tie_word_embeddings=name not in ("Qwen2.5-7B", "Qwen3-8B")
+    )

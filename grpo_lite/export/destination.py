@@ -9,9 +9,8 @@ from pathlib import Path
 
 from grpo_lite.base.errors import InputError, RunError, explain
 from grpo_lite.run.files import PARTIAL, digest, scratch_folder, seal, sync
-from grpo_lite.run.folder import SET_ASIDE
+from grpo_lite.run.folder import MANIFEST, SET_ASIDE
 
-MANIFEST = "grpo_lite.json"
 # An export would overwrite these, or a loader would take them for part of it.
 MODEL_FILES = (
     *("README.md", "Modelfile", MANIFEST, "*.gguf", "*.safetensors", "*.index.json", "*model*.bin"),
@@ -23,7 +22,7 @@ def require_free(out: Path, force: bool, sources: Sequence[Path]) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. --out names a folder.")
     place = out.resolve()
-    managed = [x for x in (place, *place.parents) if x.name in ("adapter", "checkpoints", SET_ASIDE)]
+    managed = [x for x in (place, *place.parents) if x.name in ("adapter", "checkpoints", "tokenizer", SET_ASIDE)]
     runs = [place, *(folder.parent for folder in managed)]
     if any(place == source.resolve() for source in sources) or any((run / "run.json").exists() for run in runs):
         raise InputError(f"{out} is part of a run, or holds a model that the run needs. Choose another --out.")

@@ -3,9 +3,9 @@
 import dataclasses
 import logging
 import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +13,37 @@ import torch
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.data.prompts import Prompter
-from grpo_lite.export import gguf_files, llama_cpp, proof
+from grpo_lite.export import gguf_files, llama_cpp, loopback, ollama, proof
 from grpo_lite.export.card import base_reference, write_card
-from grpo_lite.export.destination import MANIFEST, require_free, staging
+from grpo_lite.export.destination import require_free, staging
+from grpo_lite.export.gguf_architectures import architecture_of
 from grpo_lite.export.gguf_vocabulary import Vocabulary
 from grpo_lite.export.merging import Merge, pick_merged_dtype, write_merged
 from grpo_lite.export.prompting import modelfile, write_tokenizer
 from grpo_lite.model import adapter_files
 from grpo_lite.model.files import read_model
-from grpo_lite.model.source import skeleton
+from grpo_lite.model.source import find_linears, skeleton
+from grpo_lite.model.wrappers import checkpoint_class, renamed
 from grpo_lite.recipe import Recipe
 from grpo_lite.recipe.sharing import without_logins
-from grpo_lite.recipe.values import flatten
 from grpo_lite.run import model_files
 from grpo_lite.run.files import digest, to_json
-from grpo_lite.run.folder import RunFolder
+from grpo_lite.run.folder import MANIFEST, RunFolder
 from grpo_lite.run.moved import require_paths
 from grpo_lite.training.inference import SavedPolicy, open_run
 from grpo_lite.training.preflight import read_model_files
 
 log = logging.getLogger(__name__)
 
-POLICY_KEYS = "model.quantization", "model.head", "data.system", "data.template", "data.chat"
+POLICY_KEYS = (
+    "model.quantization",
+    "model.head",
+    "model.chat_template",
+    "data.system",
+    "data.template",
+    "data.chat",
+    "data.chat_template_kwargs",
+)
 # Mean log-prob gaps that each format's rounding can explain.
 ROUNDING = {"adapter": 0.002, torch.float16: 0.01, torch.bfloat16: 0.05, "llama.cpp": 0.03}
 
@@ -49,6 +58,7 @@ class _Job:
     expected: proof.Expected
     other_base: bool  # merging into weights that training did not see
     dtype: torch.dtype
+    quantize: str | None  # a further GGUF type
 
     def merge(self) -> Merge:
         spec, model = adapter_files.read_lora_spec(self.adapter), self.recipe.model
@@ -66,12 +76,17 @@ def export_run(
     dtype: str = "auto",
     force: bool = False,
     overrides: Sequence[str] = (),
+    quantize: str | None = None,
 ) -> list[str]:
     """Returns the lines to show the user."""
     if (original_base and kind == "adapter") or (dtype != "auto" and kind != "merged"):
         raise InputError("--base is for --format merged and gguf, and --dtype for merged. Leave it out.")
+    if quantize and kind != "gguf":
+        raise InputError("--quantize is for --format gguf. Add that.")
+    if quantize and not llama_cpp.find_quantizer():
+        raise InputError("--quantize needs llama.cpp's llama-quantize on the PATH. Install llama.cpp, or leave it out.")
     with open_run(RunFolder(run), overrides, checkpoint) as saved:
-        return _export(saved, out, kind, original_base, dtype, force, picked_best=checkpoint == "best")
+        return _export(saved, out, kind, original_base, dtype, force, checkpoint == "best", quantize)
 
 
 def _require_same_models(recipe: Recipe, folder: RunFolder) -> None:
@@ -86,8 +101,7 @@ def _require_same_models(recipe: Recipe, folder: RunFolder) -> None:
 
 def _require_same_policy(recipe: Recipe, recorded: Recipe) -> None:
     """An export's check and its card speak of the policy that was trained."""
-    asked, trained = (dict(flatten(x.model_dump())) for x in (recipe, recorded))
-    if changed := [key for key in POLICY_KEYS if asked[key] != trained[key]]:
+    if changed := [key for key in POLICY_KEYS if attrgetter(key)(recipe) != attrgetter(key)(recorded)]:
         raise InputError(
             f"The run was trained with another {changed[0]}, so this export would not be the trained model. Leave that "
             "--set out. To merge into the unrounded weights, use --base original."
@@ -95,7 +109,14 @@ def _require_same_policy(recipe: Recipe, recorded: Recipe) -> None:
 
 
 def _export(
-    saved: SavedPolicy, out: Path, kind: str, original_base: bool, dtype: str, force: bool, picked_best: bool
+    saved: SavedPolicy,
+    out: Path,
+    kind: str,
+    original_base: bool,
+    dtype: str,
+    force: bool,
+    picked_best: bool,
+    quantize: str | None,
 ) -> list[str]:
     recipe, folder, adapter = saved.recipe, saved.run, saved.adapter
     assert folder and adapter
@@ -103,30 +124,36 @@ def _export(
     require_free(out, force, [Path(source) for x in recipes for source in (x.model.name, x.model.adapter) if source])
     _require_same_policy(*recipes)
     _require_same_models(recipe, folder)
-    config, prompter = read_model_files(recipe)
+    config, prompter = read_model_files(recipe, folder)
     base = base_reference(recipe.model.name, out)
     stored_in_4_bits = hasattr(config, "quantization_config")
     if original_base and stored_in_4_bits:
         raise InputError("This base model is stored in 4 bits, so it has no original weights. Leave out --base.")
     if kind == "gguf":
-        gguf_files.require_supported(config)
-        Vocabulary.read(prompter)
+        Vocabulary.read(prompter, architecture_of(skeleton(config)).name)
 
-    # GGUF: f16, q8_0, and an f16 base on which to check the LoRA file.
+    # GGUF: f16, q8_0, and an f16 base on which to check the LoRA file. Then come q4_k_m and Ollama's copy.
     size = sum(p.numel() for p in skeleton(config).parameters()) * {"adapter": 0, "merged": 2, "gguf": 5.1}[kind]
     with staging(out, int(size) + sum(file.stat().st_size for file in adapter.glob("adapter_*")), force) as scratch:
         log.info("Scoring the trained policy on the run's own prompts")
-        expected = proof.expect(folder, saved.trained, saved.step, config, prompter)
+        expected = proof.expect(
+            folder, saved.trained, saved.step, config, prompter, kind == "gguf" and bool(ollama.find_ollama())
+        )
         other_base = original_base and (recipe.model.quantization == "nf4" or recipe.model.head == "int8")
-        job = _Job(recipe, base, adapter, config, prompter, expected, other_base, pick_merged_dtype(config, dtype))
+        job = _Job(
+            recipe, base, adapter, config, prompter, expected, other_base, pick_merged_dtype(config, dtype), quantize
+        )
         log.info("Writing the export and reloading it")
         checks = {"adapter": _adapter, "merged": _merged, "gguf": _gguf}[kind](scratch, job)
 
-        quantize = kind == "adapter" and recipe.model.quantization == "nf4" and not stored_in_4_bits
         details = {
             "checks": checks,
             "messages": expected.probes[-1].messages,
-            "quantize": quantize,
+            "quantize": kind == "adapter" and recipe.model.quantization == "nf4" and not stored_in_4_bits,
+            "loader": checkpoint_class(config).__name__,
+            "gguf_file": f"model-{quantize or 'q8_0'}.gguf",
+            "context": _context(recipe),
+            "stop_texts": prompter.stop_texts,
             "int8_head": kind == "adapter" and recipe.model.head == "int8",
         }
         write_card(scratch / "README.md", folder, recipe, kind, saved.step, base, picked_best, **details)
@@ -139,7 +166,11 @@ def _export(
             "head": recipe.model.head,
             "system": recipe.data.system,
             "template": recipe.data.template,
+            "chat_template": prompter.tokenizer.chat_template,
+            "chat_template_kwargs": recipe.data.chat_template_kwargs,
             "stop_ids": prompter.stop_ids,
+            "stop": prompter.stop_texts,
+            "min_p": recipe.rollout.min_p,
             "files": sorted(file.name for file in scratch.iterdir()),
             "sha256": {file.name: digest(file) for file in sorted(scratch.iterdir())},
         }
@@ -148,40 +179,66 @@ def _export(
 
 
 def _adapter(folder: Path, job: _Job) -> list[str]:
-    from peft import LoraConfig
-
-    settings = LoraConfig.from_pretrained(str(job.adapter))
-    settings.base_model_name_or_path, settings.revision = job.base, job.recipe.model.revision
-    settings.save_pretrained(str(folder))
-    shutil.copyfile(job.adapter / adapter_files.WEIGHTS, folder / adapter_files.WEIGHTS)
-    write_tokenizer(folder, job.prompter)
+    model = skeleton(job.config)
+    tensors = renamed(adapter_files.read_tensors(job.adapter), adapter_files.lora_keys(find_linears(model)))
+    spec = adapter_files.read_lora_spec(job.adapter)
+    adapter_files.write_adapter(folder, tensors, spec, model, job.base, job.recipe.model.revision)
+    write_tokenizer(folder, job.prompter, job.recipe.rollout.min_p)
     logprobs = proof.stock_logprobs(proof.load_with_peft(folder, job.recipe, job.config), folder, job.expected.probes)
     return [job.expected.judge("The adapter in stock PEFT", logprobs, ROUNDING["adapter"])]
 
 
 def _merged(folder: Path, job: _Job) -> list[str]:
-    write_merged(folder, job.merge(), job.dtype)
-    write_tokenizer(folder, job.prompter)
+    write_merged(folder, job.merge(), job.dtype, job.recipe.model.name, job.recipe.model.revision)
+    write_tokenizer(folder, job.prompter, job.recipe.rollout.min_p)
     logprobs = proof.stock_logprobs(proof.load_merged(folder, job.config), folder, job.expected.probes)
     rounding = None if job.other_base else ROUNDING[job.dtype]
     return [job.expected.judge("The merged model in stock transformers", logprobs, rounding)]
 
 
+def _context(recipe: Recipe) -> int:
+    return max(2048, recipe.data.max_prompt_tokens + recipe.rollout.max_new_tokens)
+
+
 def _gguf(folder: Path, job: _Job) -> list[str]:
     f16, q8, lora, base = (folder / f"{name}.gguf" for name in ("model-f16", "model-q8_0", "lora", "base"))
-    merge, vocabulary, name = job.merge(), Vocabulary.read(job.prompter), f"{Path(job.recipe.model.name).name}-grpo"
-    gguf_files.write_models({gguf_files.Type.F16: f16, gguf_files.Type.Q8_0: q8}, merge, vocabulary, name)
-    gguf_files.write_lora(lora, job.config, merge.lora, adapter_files.read_lora_spec(job.adapter).alpha)
-    context = job.recipe.data.max_prompt_tokens + job.recipe.rollout.max_new_tokens
-    (folder / "Modelfile").write_bytes(modelfile(job.prompter, q8.name, context).encode())
-    if not llama_cpp.find_server():
-        return ["The GGUF files were not checked: llama.cpp's llama-server is not on the PATH."]
+    merge, name, min_p = job.merge(), f"{Path(job.recipe.model.name).name}-grpo", job.recipe.rollout.min_p
+    architecture = architecture_of(merge.model)
+    vocabulary = Vocabulary.read(job.prompter, architecture.name)
+    gguf_files.write_models({gguf_files.Type.F16: f16, gguf_files.Type.Q8_0: q8}, merge, vocabulary, name, min_p)
+    gguf_files.write_lora(lora, architecture, merge.lora, adapter_files.read_lora_spec(job.adapter).alpha)
 
-    gguf_files.write_models({gguf_files.Type.F16: base}, dataclasses.replace(merge, lora={}), vocabulary, name)
-    rounding = None if job.other_base else ROUNDING["llama.cpp"]
-    checks = []
-    for model, adapter, limit in ((f16, None, rounding), (q8, None, None), (base, lora, rounding)):
+    checks, rounding = [], None if job.other_base else ROUNDING["llama.cpp"]
+
+    def check(model: Path, limit: float | None, adapter: Path | None = None) -> None:
         logprobs = proof.llama_logprobs(model, adapter, job.expected, job.prompter)
         checks.append(job.expected.judge(f"{(adapter or model).name} in llama.cpp", logprobs, limit))
-    base.unlink()
-    return [*checks, "The Modelfile was not checked: that takes Ollama."]
+
+    runs = bool(llama_cpp.find_server())
+    try:
+        if runs:
+            check(f16, rounding)
+        else:
+            checks.append("The GGUF files were not checked: llama.cpp's llama-server is not on the PATH.")
+    except loopback.DidNotStart as error:
+        if "unknown model architecture" not in error.output:
+            raise
+        runs = False
+        checks.append(
+            f"The GGUF files were not checked: the installed llama.cpp does not know {architecture.name}. Update it."
+        )
+    if runs:
+        check(q8, None)
+        gguf_files.write_models({gguf_files.Type.F16: base}, dataclasses.replace(merge, lora={}), vocabulary, name)
+        check(base, rounding, lora)
+        base.unlink()
+    smallest = folder / f"model-{job.quantize or 'q8_0'}.gguf"
+    if job.quantize:
+        llama_cpp.quantize(f16, smallest, job.quantize)
+        if runs:
+            check(smallest, None)
+
+    (folder / "Modelfile").write_bytes(modelfile(job.prompter, smallest.name, _context(job.recipe), min_p).encode())
+    if not job.expected.replies:
+        return [*checks, "The Modelfile was not checked: Ollama is not on the PATH."]
+    return [*checks, ollama.check(folder, job.expected, job.prompter)]

@@ -1,46 +1,34 @@
 """Running a GGUF file in the real llama.cpp, through a private `llama-server` on the loopback address."""
 
 import contextlib
-import http.client
-import json
 import os
 import secrets
 import shutil
-import socket
 import subprocess
-import tempfile
-import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from grpo_lite.base.errors import RunError, brief
-from grpo_lite.base.guard import start_guarded, stop_guarded
-
-START_SECONDS = 600
+from grpo_lite.base.errors import RunError
+from grpo_lite.export import loopback
 
 
 def find_server() -> str | None:
     return shutil.which("llama-server")
 
 
-@dataclass(frozen=True)
-class Server:
-    port: int
-    key: str
+def find_quantizer() -> str | None:
+    return shutil.which("llama-quantize")
 
-    def post(self, route: str, **body: Any) -> Any:
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)) as connection:
-            headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
-            connection.request("POST", route, json.dumps(body), headers)
-            response = connection.getresponse()
-            if response.status != 200:
-                raise RunError(
-                    f"llama.cpp answered {response.status}: {brief(response.read().decode(errors='replace'))}"
-                )
-            return json.loads(response.read())
 
+def quantize(source: Path, target: Path, kind: str) -> None:
+    """Within one folder."""
+    command = [str(find_quantizer()), source.name, target.name, kind.upper()]
+    done = subprocess.run(command, cwd=source.parent, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode:
+        raise RunError(f"llama-quantize failed, so nothing was written: {done.stderr.decode(errors='replace')[-400:]}")
+
+
+class Server(loopback.Client):
     def tokenize(self, text: str) -> list[int]:
         return self.post("/tokenize", content=text, add_special=False, parse_special=True)["tokens"]
 
@@ -58,33 +46,11 @@ class Server:
 
 @contextlib.contextmanager
 def serving(model: Path, context: int, lora: Path | None = None) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        server = Server(probe.getsockname()[1], secrets.token_hex(16))
+    server = Server("llama.cpp", loopback.free_port(), secrets.token_hex(16))
     # Relative names: llama.cpp splits a --lora path at commas.
     command = [str(find_server()), "--model", model.name, "--ctx-size", str(context), "--parallel", "1"]
-    command += ["--host", "127.0.0.1", "--port", str(server.port), *(["--lora", lora.name] if lora else [])]
+    command += ["--host", loopback.HOST, "--port", str(server.port), *(["--lora", lora.name] if lora else [])]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_")} | {"LLAMA_API_KEY": server.key}
-    with tempfile.TemporaryFile() as log:
-        process = start_guarded(
-            command, cwd=model.parent, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-        )
-        try:
-            deadline = time.monotonic() + START_SECONDS
-            while not _answers(server):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    raise RunError(
-                        f"llama.cpp could not load {model.name}: {log.read().decode(errors='replace')[-600:]}"
-                    )
-                time.sleep(0.1)
-            yield server
-        finally:
-            stop_guarded(process)
-
-
-def _answers(server: Server) -> bool:
-    try:
-        server.tokenize("a")
-    except (OSError, RunError):
-        return False
-    return True
+    failure = f"llama.cpp could not load {model.name}"
+    with loopback.running(command, model.parent, environment, lambda: server.tokenize("a"), failure):
+        yield server

@@ -1,25 +1,30 @@
 """Base plus adapter, one tensor at a time, in fp32, on the CPU."""
 
+import contextlib
 import copy
 import itertools
 import json
+import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from bitsandbytes.functional import dequantize_4bit
+from bitsandbytes.functional import QuantState, dequantize_4bit
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
 
 from grpo_lite.base.errors import InputError
+from grpo_lite.model.adapter_files import lora_keys
 from grpo_lite.model.families import OWN_LAYERS
-from grpo_lite.model.files import is_unread, values_of
+from grpo_lite.model.files import Stored, is_unread, stored_tensors, values_of
 from grpo_lite.model.int8 import as_in_int8
 from grpo_lite.model.linear import quantize
 from grpo_lite.model.source import find_linears, skeleton
+from grpo_lite.model.wrappers import bare_name, renamed, wrapper_of
 
 SHARD_BYTES = 2**29
 
@@ -34,6 +39,8 @@ class Merge:
 
     def __post_init__(self) -> None:
         self._linears = find_linears(self.model)  # now, before PEFT wraps them under other names
+        self._stored_in_4_bits = hasattr(self.model.config, "quantization_config")  # then the rest stays in 16
+        self.lora = renamed(self.lora, lora_keys(self._linears))
 
     def shapes(self) -> dict[str, torch.Size]:
         """Tied weights appear once."""
@@ -55,7 +62,7 @@ class Merge:
             weight = dequantize_4bit(parameter.data, state).float()
         else:
             weight = (values_of(parameter).t() if transposed else values_of(parameter)).float()
-            weight = dequantize_4bit(*quantize(weight)) if self.nf4 else weight
+            weight = dequantize_4bit(*quantize(weight)) if self.nf4 and not self._stored_in_4_bits else weight
         if (a := self.lora.get(f"{layer}.lora_A.weight")) is not None:
             weight = torch.addmm(weight, self.lora[f"{layer}.lora_B.weight"].float(), a.float(), alpha=self.scale)
         return weight.t() if transposed else weight
@@ -75,21 +82,59 @@ def pick_merged_dtype(config: Any, setting: str) -> torch.dtype:
     return torch.bfloat16 if "gemma" in config.model_type else torch.float16
 
 
-def write_merged(folder: Path, merge: Merge, dtype: torch.dtype) -> None:
-    config = copy.deepcopy(merge.model.config)
-    vars(config).pop("quantization_config", None)
+def write_merged(folder: Path, merge: Merge, dtype: torch.dtype, base: str, revision: str | None) -> None:
+    wrapper = wrapper_of(merge.model)
+    config = copy.deepcopy(wrapper or merge.model.config)
+    tied = merge.model.get_input_embeddings().weight is merge.model.get_output_embeddings().weight
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+        part.dtype, part.tie_word_embeddings = dtype, tied  # a config may claim a tie that its files do not have
     model = skeleton(config)
     buffers = {name: buffer for name, buffer in merge.model.named_buffers() if name in model.state_dict()}
     tensors = ((name, narrowed(name, tensor, dtype)) for name, tensor in merge.tensors(dtype))
+    if wrapper:
+        write_shards(
+            folder, _with_towers(itertools.chain(tensors, buffers.items()), stored_tensors(base, revision), dtype)
+        )
+        config.save_pretrained(folder)
+        _copy_processors(folder, base, revision)
+        return
     # Where transformers has converted a model's tensors, only it can convert them back, and it needs them all.
     if is_unread(merge.model) or merge.model.config.model_type in OWN_LAYERS:
         write_shards(folder, itertools.chain(tensors, buffers.items()))
-        config.dtype, config.architectures = dtype, [type(model).__name__]
+        config.architectures = [type(model).__name__]
         config.save_pretrained(folder)
     else:
         model.load_state_dict(dict(tensors) | buffers, strict=False, assign=True)
         model.tie_weights()
         model.save_pretrained(folder, max_shard_size="2GB")
+
+
+def _with_towers(
+    text: Iterable[tuple[str, Tensor]], stored: dict[str, Stored], dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    """The text model's tensors under the names that the base's files have for them, then all else in those files."""
+    keys = {bare_name(key): key for key in stored}
+    for name, tensor in text:
+        yield keys.pop(bare_name(name), name), tensor
+    for key in keys.values():
+        if bare_name(key) == "lm_head.weight" or ".weight." in key:  # a tied copy; or the scales of a 4-bit weight
+            continue
+        tensor = stored[key].read()
+        if f"{key}.absmax" in stored:
+            parts = {
+                other.removeprefix(f"{key}."): stored[other].read() for other in stored if other.startswith(f"{key}.")
+            }
+            tensor = dequantize_4bit(tensor, QuantState.from_dict(parts, tensor.device))
+        yield key, tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def _copy_processors(folder: Path, base: str, revision: str | None) -> None:
+    """Servers such as vLLM do not load a multimodal model without them."""
+    for name in ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"):
+        with contextlib.suppress(OSError):
+            if source := cached_file(base, name, revision=revision):
+                shutil.copyfile(source, folder / name)
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from transformers import GenerationConfig
 
@@ -12,19 +13,29 @@ from grpo_lite.data.prompts import Prompter
 
 
 def adds_bos(prompter: Prompter) -> bool:
+    """Whether training prompts begin with it. With a chat template, that is for the template to say."""
     tokenizer = prompter.tokenizer
-    return tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    if tokenizer.bos_token_id is None or tokenizer("a")["input_ids"][0] != tokenizer.bos_token_id:
+        return False
+    return prompter.encode([prompter.render("a")])[0][0] == tokenizer.bos_token_id
+
+
+def _literal(value: Any) -> str:
+    """In Jinja, which is JSON but for its name for null."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(inner)}" for key, inner in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def chat_template(prompter: Prompter) -> str:
     """The model's own template, behind a preamble that does what `Prompter.messages` does."""
-    data, preamble = prompter.data, ""
-
-    def quoted(text: str) -> str:
-        return json.dumps(text, ensure_ascii=False)
-
+    data = prompter.data
+    # Not as defaults: llama.cpp passes its own value for enable_thinking.
+    preamble = "".join(f"{{%- set {name} = {_literal(value)} -%}}" for name, value in data.chat_template_kwargs.items())
     if data.template:
-        wrapped = " + m['content'] + ".join(map(quoted, data.template.split("{prompt}")))
+        wrapped = " + m['content'] + ".join(map(_literal, data.template.split("{prompt}")))
         preamble += (
             "{%- set grpo = namespace(last=-1, messages=[]) -%}"
             "{%- for m in messages -%}{%- if m['role'] == 'user' -%}{%- set grpo.last = loop.index0 -%}{%- endif -%}"
@@ -37,7 +48,7 @@ def chat_template(prompter: Prompter) -> str:
         preamble += (
             "{%- if messages[0]['role'] != 'system' -%}"
             "{%- set messages = [{'role': 'system', 'content': "
-            + quoted(data.system)
+            + _literal(data.system)
             + "}] + messages -%}{%- endif -%}"
         )
     if prompter.chats:
@@ -48,17 +59,21 @@ def chat_template(prompter: Prompter) -> str:
     return preamble + "{{ bos_token }}" * adds_bos(prompter) + joined
 
 
-def write_tokenizer(folder: Path, prompter: Prompter) -> None:
-    """With a generation config that holds the stop ids and none of the base model's sampling settings."""
+def write_tokenizer(folder: Path, prompter: Prompter, min_p: float = 0) -> None:
+    """With a generation config that holds the stops and none of the base model's sampling settings."""
     tokenizer = copy.deepcopy(prompter.tokenizer)
     tokenizer.chat_template = chat_template(prompter)
     tokenizer.save_pretrained(folder)
     stops = list(prompter.stop_ids) or None
     pad = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else stops and stops[0]
-    GenerationConfig(bos_token_id=tokenizer.bos_token_id, eos_token_id=stops, pad_token_id=pad).save_pretrained(folder)
+    settings = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": stops, "pad_token_id": pad}
+    settings |= {"stop_strings": list(prompter.stop_texts) or None, "min_p": min_p or None}
+    GenerationConfig(**settings).to_json_file(
+        folder / "generation_config.json"
+    )  # saving refuses min_p without do_sample
 
 
-def modelfile(prompter: Prompter, model_file: str, context: int) -> str:
+def modelfile(prompter: Prompter, model_file: str, context: int, min_p: float = 0) -> str:
     """Ollama's templates are Go's, so this one is read off the real template: render it around markers, and cut."""
 
     def around(*roles: str) -> list[str]:
@@ -82,9 +97,13 @@ def modelfile(prompter: Prompter, model_file: str, context: int) -> str:
     system = prompter.data.system
     if system and '"""' not in system and not system.endswith('"'):  # otherwise the template's default carries it
         lines.append(f'SYSTEM """{system}"""')
-    lines += [f'PARAMETER stop "{prompter.tokenizer.decode([token])}"' for token in prompter.stop_ids]
+    for stop in (*(prompter.tokenizer.decode([token]) for token in prompter.stop_ids), *prompter.stop_texts):
+        quote = '"""' if '"' in stop or "\n" in stop else '"'
+        lines.append(f"PARAMETER stop {quote}{stop}{quote}")
+    if min_p:
+        lines.append(f"PARAMETER min_p {min_p:g}")
     # As in held-out evaluation. Ollama's defaults would sample, and penalise the repeats that arithmetic needs.
-    lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1", f"PARAMETER num_ctx {max(context, 2048)}"]
+    lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1", f"PARAMETER num_ctx {context}"]
     return "\n".join(lines) + "\n"
 
 

@@ -7,12 +7,13 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoTokenizer, BitsAndBytesConfig
 
 from grpo_lite.base.choices import UpdatePlan
 from grpo_lite.base.errors import InputError, RunError
@@ -24,11 +25,15 @@ from grpo_lite.model.adapter_files import read_lora_spec, read_tensors
 from grpo_lite.model.files import read_model, values_of
 from grpo_lite.model.int8 import as_in_int8
 from grpo_lite.model.source import skeleton
+from grpo_lite.model.wrappers import checkpoint_class, in_wrapper
 from grpo_lite.recipe.schema import Recipe, Runtime
+from grpo_lite.rollout.trajectory import Request, SamplingParams
 from grpo_lite.run.folder import COMPLETIONS, RunFolder
 from grpo_lite.training import loading
 
 PROMPTS, TOKENS = 8, 32
+REPLY_TOKENS, STREAMED_REPLY_TOKENS = 16, 4  # of the greedy replies that Ollama's are compared with
+KEPT, KEPT_IF_LOSSY = 0.1, 0.25  # the largest gap, as a share of the effect, at which the training counts as kept
 LARGE = 2_000_000_000  # parameters
 
 
@@ -46,6 +51,8 @@ class Expected:
     probes: list[Probe]
     trained: Tensor  # log-probs of the completions' tokens
     base: Tensor  # the same with the adapter off
+    replies: list[str]  # how the trained policy's greedy replies begin, if that was asked for
+    reply_tokens: int
 
     @property
     def context(self) -> int:
@@ -54,14 +61,14 @@ class Expected:
     def judge(self, label: str, exported: Tensor, rounding: float | None) -> str:
         """A line for the user. An export that dropped the adapter has a gap as large as the adapter's effect.
 
-        Raises if the gap is that large and also beyond the format's `rounding`; None means a gap is expected.
+        Raises if the gap is not small beside it and also beyond the format's `rounding`; None means a gap is expected.
         """
         reported = ~exported.isnan()
         gap, effect = ((values - self.trained)[reported].abs().mean().item() for values in (exported, self.base))
         line = f"{label}: log-prob gap to the trained policy {gap:.4f}; the adapter's own effect is {effect:.4f}."
         if reported.float().mean() < 0.25:
             raise RunError(f"{label} gave no usable log-probs, so nothing was written.")
-        if gap < effect / 2:
+        if gap < effect * (KEPT_IF_LOSSY if rounding is None else KEPT):
             return f"{line} The training is kept."
         if rounding is None:
             return (
@@ -72,7 +79,9 @@ class Expected:
         raise RunError(f"{line} The export does not behave like the trained model, so nothing was written.")
 
 
-def expect(folder: RunFolder, recipe: Recipe, step: int, config: Any, prompter: Prompter) -> Expected:
+def expect(
+    folder: RunFolder, recipe: Recipe, step: int, config: Any, prompter: Prompter, with_replies: bool = False
+) -> Expected:
     logged = (entry for entry in folder.entries(COMPLETIONS) if entry["step"] <= step and entry["completion"].strip())
     latest = {str(entry["prompt"]): entry for entry in deque(logged, maxlen=PROMPTS * recipe.rollout.group_size)}
     probes = []
@@ -89,14 +98,20 @@ def expect(folder: RunFolder, recipe: Recipe, step: int, config: Any, prompter: 
         probes.append(Probe(messages, rendered, prompter.encode([rendered])[0], kept, prompter.now))
     if not probes:
         raise InputError(f"{folder.path / COMPLETIONS} is missing or empty, and an export is checked on its prompts.")
+    prompts = [probe.prompt for probe in probes if with_replies]
+    length = min(STREAMED_REPLY_TOKENS if _streams_base(config) else REPLY_TOKENS, recipe.rollout.max_new_tokens)
     if _streams_base(config):
         model = _streamed_base(recipe, config)
         sequences, adapter = [(probe.prompt, probe.completion) for probe in probes], Path(str(recipe.model.adapter))
         base, spec = streaming.logprobs(model, sequences), read_lora_spec(adapter)
         streaming.add_adapter(model, read_tensors(adapter), spec.alpha / spec.rank)
-        return Expected(probes, streaming.logprobs(model, sequences), base)
+        replies = streaming.greedy(model, prompts, length) if prompts else []
+        texts = [prompter.decode(list(takewhile(lambda token: token not in prompter.stop_ids, x))) for x in replies]
+        return Expected(probes, streaming.logprobs(model, sequences), base, texts, length)
     on_cpu = recipe.model_copy(update={"runtime": Runtime(device="cpu", dtype="float32", kernels="torch")})
-    policy = loading.load_for_inference(on_cpu, config, prompter).policy
+    engine = loading.load_for_inference(on_cpu, config, prompter)
+    greedy = engine.sample([Request(prompt) for prompt in prompts], SamplingParams(1, length, prompter.stop_ids, 0.0))
+    policy, texts = engine.policy, [prompter.decode(group.completions[0].tokens) for group in greedy.groups]
     policy.adapter.reference = None  # the bare base, even if the run began from an adapter
 
     def score() -> Tensor:
@@ -106,7 +121,7 @@ def expect(folder: RunFolder, recipe: Recipe, step: int, config: Any, prompter: 
     with torch.no_grad():
         trained = score()
     with policy.adapter.as_reference():
-        return Expected(probes, trained, score())
+        return Expected(probes, trained, score(), texts, length)
 
 
 def is_large(config: Any) -> bool:
@@ -137,19 +152,19 @@ def _streamed_base(recipe: Recipe, config: Any) -> Any:
 
 
 def load_with_peft(folder: Path, recipe: Recipe, config: Any) -> Any:
-    """As the model card says."""
+    """As the model card says: onto the class that the checkpoint names."""
     from peft import PeftModel
 
     section = recipe.model
     if _streams_base(config):
-        base = _streamed_base(recipe, config)
+        base = in_wrapper(_streamed_base(recipe, config))
     else:
         options = _stock_options(config) | {"device_map": "cpu", "dtype": torch.float32}
         if section.quantization == "nf4" and not hasattr(config, "quantization_config"):
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
             )
-        base = AutoModelForCausalLM.from_pretrained(section.name, revision=section.revision, **options)
+        base = checkpoint_class(config).from_pretrained(section.name, revision=section.revision, **options)
         for module in base.modules():
             module.support_avx512bf16_for_cpu = False  # or bitsandbytes computes in bf16 on such CPUs
         if section.head == "int8":
@@ -162,7 +177,7 @@ def load_merged(folder: Path, config: Any) -> Any:
     if is_large(config):
         model = read_model(str(folder.absolute()), None)
     else:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", device_map="cpu")
+        model = checkpoint_class(config).from_pretrained(folder, dtype="auto", device_map="cpu")
     return _streamed(model, config, lambda _, parameter: values_of(parameter))
 
 

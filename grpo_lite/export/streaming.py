@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from grpo_lite.model.adapter_files import lora_keys
 from grpo_lite.model.packing import Tokens
+from grpo_lite.model.source import find_linears, per_layer_embeddings
+from grpo_lite.model.wrappers import renamed
 
 BATCH_TOKENS = 3000  # a pass reads every weight, so passes are few; their activations still have to be small
 
@@ -16,9 +19,16 @@ def stream(model: Any, values: Callable[[str, Tensor], Tensor]) -> Any:
     names = {parameter: name for name, parameter in model.named_parameters()}
     stored: dict[Tensor, Tensor] = {}
 
-    def fetch(module: nn.Module, *_: object) -> None:
+    def fetch(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         for parameter in module.parameters(recurse=False):
-            stored[parameter], parameter.data = parameter.data, values(names[parameter], parameter).float()
+            tensor = values(names[parameter], parameter)
+            if module is per_layer_embeddings(model):  # in fp32 the whole table can be 11 GB
+                rows, places = torch.cat((args[0].flatten(), torch.arange((module.padding_idx or 0) + 1))).unique(
+                    return_inverse=True
+                )
+                tensor, args = tensor[rows], (places[: args[0].numel()].view_as(args[0]),)
+            stored[parameter], parameter.data = parameter.data, tensor.float()
+        return args
 
     def put_back(module: nn.Module, *_: object) -> None:
         for parameter in module.parameters(recurse=False):
@@ -32,6 +42,7 @@ def stream(model: Any, values: Callable[[str, Tensor], Tensor]) -> Any:
 
 def add_adapter(model: Any, lora: Mapping[str, Tensor], scale: float) -> None:
     """Beside the weights, as the formula has it."""
+    lora = renamed(lora, lora_keys(find_linears(model)))
     for layer in {key.rsplit(".", 2)[0] for key in lora}:
         a, b = (lora[f"{layer}.lora_{side}.weight"].float() for side in "AB")
 
@@ -41,14 +52,29 @@ def add_adapter(model: Any, lora: Mapping[str, Tensor], scale: float) -> None:
         model.get_submodule(layer).register_forward_hook(add)
 
 
-@torch.no_grad()
 def logprobs(model: Any, sequences: Sequence[tuple[Tokens, Tokens]]) -> Tensor:
     """Of each completion's tokens after its prompt, from a stock model's own forward."""
+    targets = torch.tensor([token for _, completion in sequences for token in completion])
+    return _logits(model, sequences).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+
+
+def greedy(model: Any, prompts: Sequence[Tokens], count: int) -> list[list[int]]:
+    """Each token takes a whole pass."""
+    replies: list[list[int]] = [[] for _ in prompts]
+    for _ in range(count):
+        logits = _logits(model, [([*prompt, *reply], [0]) for prompt, reply in zip(prompts, replies)])
+        for reply, token in zip(replies, logits.argmax(-1).tolist()):
+            reply.append(token)
+    return replies
+
+
+@torch.no_grad()
+def _logits(model: Any, sequences: Sequence[tuple[Tokens, Tokens]]) -> Tensor:
     size = max(1, BATCH_TOKENS // max(len(prompt) + len(completion) for prompt, completion in sequences))
-    return torch.cat([_logprobs(model, sequences[at : at + size]) for at in range(0, len(sequences), size)])
+    return torch.cat([_batch_logits(model, sequences[at : at + size]) for at in range(0, len(sequences), size)])
 
 
-def _logprobs(model: Any, batch: Sequence[tuple[Tokens, Tokens]]) -> Tensor:
+def _batch_logits(model: Any, batch: Sequence[tuple[Tokens, Tokens]]) -> Tensor:
     """Padding comes last, where no real token sees it. The head gets only the states that predict a completion."""
     width = max(len(prompt) + len(completion) for prompt, completion in batch)
     ids = torch.tensor(
@@ -58,6 +84,4 @@ def _logprobs(model: Any, batch: Sequence[tuple[Tokens, Tokens]]) -> Tensor:
     for row, (prompt, completion) in zip(wanted, batch):
         row[len(prompt) - 1 : len(prompt) - 1 + len(completion)] = True
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][wanted][None]):
-        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
-    targets = torch.tensor([token for _, completion in batch for token in completion])
-    return logits.float().log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+        return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0].float()

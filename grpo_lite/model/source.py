@@ -41,15 +41,15 @@ def load_config(name: str, revision: str | None = None) -> Any:
     return config
 
 
-def load_tokenizer(name: str, revision: str | None = None) -> Any:
+def load_tokenizer(name: str, revision: str | None = None, setting: str = "model.name") -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:
         raise InputError(
-            f"model.name: cannot load the tokenizer of '{name}'. {load_hint(name)} ({brief(error, 200)})"
+            f"{setting}: cannot load the tokenizer of '{name}'. {load_hint(name)} ({brief(error, 200)})"
         ) from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers makes up when the files are missing
-        raise InputError(f"model.name: '{name}' has no tokenizer files. Save the tokenizer into that folder.")
+        raise InputError(f"{setting}: '{name}' has no tokenizer files. Save the tokenizer into that folder.")
     return tokenizer
 
 

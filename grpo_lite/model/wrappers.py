@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 T = TypeVar("T")
@@ -64,3 +65,13 @@ def renamed(tensors: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:
 def wrapped_name(name: str) -> str:
     """Of something in the text decoder."""
     return f"model.language_model.{bare_name(name)}"
+
+
+def in_wrapper(model: Any) -> Any:
+    """A text model within its checkpoint's class, whose towers have no weights."""
+    if not (config := wrapper_of(model)):
+        return model
+    with init_empty_weights(include_buffers=False):
+        whole = AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model, whole.lm_head = model.model, model.lm_head
+    return whole.eval()

@@ -92,6 +92,7 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
 
     anchor(raw.get("model"), "name", may_be_on_hub=True)
     anchor(raw.get("model"), "adapter")
+    anchor(raw.get("model"), "chat_template")
     if isinstance(data := raw.get("data"), dict):
         for split in ("train", "eval"):
             anchor(data, split)

@@ -7,6 +7,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from grpo_lite.base.choices import GB
 
+# What transformers takes for itself, or sets for the template.
+RESERVED_VARIABLES = (
+    *("messages", "conversation", "chat_template", "add_generation_prompt", "continue_final_message", "tokenize"),
+    *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
+)
+
 
 def key(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
@@ -85,6 +91,14 @@ class Data(Section):
     decimal: Literal["auto", "point", "comma"] = key(
         "auto", "Decimal mark of gold numbers. `auto` reads `3,5` in a semicolon file as 3.5, and asks about `1,250`."
     )
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _are_variables(cls, value: dict[str, Any]) -> dict[str, Any]:
+        for name in value:
+            if not name.isidentifier() or name in RESERVED_VARIABLES:
+                raise ValueError(f"'{name}' is not a variable that a recipe can give to a chat template")
+        return value
 
     @field_validator("template")
     @classmethod

@@ -39,7 +39,7 @@ def _hidden(value: Any, name: str = "") -> Any:
 def shareable(recipe: Recipe) -> dict[str, Any]:
     settings = recipe.model_dump(mode="json", exclude_none=True)
     data = settings["data"]
-    paths = [(settings["model"], "name"), (settings["model"], "adapter"), (settings["eval"], "metric")]
+    paths = [*((settings["model"], key) for key in ("name", "adapter", "chat_template")), (settings["eval"], "metric")]
     paths += [(data.get(split, {}), key) for split in ("train", "eval") for key in ("path", "hub")]
     for reward in settings["rewards"]:
         paths += [(reward, "name"), (reward["args"], "model")]

@@ -45,6 +45,14 @@ def model_answer(rubric: Rubric, row: Row) -> str:
 def try_rewards(rubric: Rubric, rows: Sequence[Row], prompter: Prompter, load_models: bool) -> list[Trial]:
     rows = rows[:: max(1, len(rows) // 4)][:4]
     texts = [model_answer(rubric, row) for row in rows] + [""] * len(rows)
+    if any(x.reward.name == "think_format" for x in rubric.criteria) and prompter.render(
+        rows[0].prompt
+    ).rstrip().endswith("</think>"):
+        texts = [text.rpartition("</think>\n")[2] for text in texts]
+        log.warning(
+            "think_format can never fire: the chat template has closed the thinking before the model writes. "
+            "Set data.chat_template_kwargs.enable_thinking=true if the template reads that, or leave the reward out."
+        )
     tokens = prompter.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
     attempts = [Attempt(row, prompter.decode(ids), ids) for row, ids in zip([*rows, *rows], tokens)]
     trials = []

@@ -18,7 +18,7 @@ _NEUTRAL = re.compile(
 )
 # These change it from here on, and are what our own warnings advise.
 _ADVISED = re.compile(
-    r"rollout\.(max_new_tokens|group_size|temperature|dynamic_sampling|max_resamples)|train\.learning_rate"
+    r"rollout\.(max_new_tokens|group_size|temperature|stop.*|dynamic_sampling|max_resamples)|train\.learning_rate"
     r"|loss\.(beta|type)|train\.updates_per_rollout|rewards\..*"
 )
 
@@ -26,13 +26,17 @@ _ADVISED = re.compile(
 def _differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
     before, after = (dict(flatten(recipe.model_dump())) for recipe in (old, new))
     pairs = {key: (before.get(key), after.get(key)) for key in before | after if not _NEUTRAL.fullmatch(key)}
-    return {key: pair for key, pair in pairs.items() if (pair[0] or 0) != (pair[1] or 0) and not _moved(key, *pair)}
+    # To a chat template, a variable that is false is not the same as one that is missing.
+    changed = {
+        key for key, (was, now) in pairs.items() if (was or 0) != (now or 0) or ("kwargs." in key and was != now)
+    }
+    return {key: pair for key, pair in pairs.items() if key in changed and not _moved(key, *pair)}
 
 
 def _moved(key: str, old: Any, new: Any) -> bool:
     if not (isinstance(old, str) and isinstance(new, str) and os.path.isabs(old) and os.path.isabs(new)):
         return False
-    return key.endswith((".name", ".adapter")) and os.path.basename(old) == os.path.basename(new)
+    return key.endswith((".name", ".adapter", ".chat_template")) and os.path.basename(old) == os.path.basename(new)
 
 
 def forbidden(old: Recipe, new: Recipe, hashed: Sequence[str]) -> list[str]:

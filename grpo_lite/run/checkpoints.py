@@ -24,12 +24,7 @@ class Checkpoint:
 
 
 def write_policy(folder: Path, policy: Policy, base: str, revision: str | None) -> None:
-    adapter = policy.adapter
-    # PEFT matches by ending. Short names are the custom, as long as they pick out exactly these layers.
-    short = sorted({name.rpartition(".")[2] for name in adapter.targets})
-    matched = {name for name, _ in policy.model.named_modules() if name.rpartition(".")[2] in short}
-    targets = short if matched == set(adapter.targets) else adapter.targets
-    write_adapter(folder, adapter.trained, adapter.spec, targets, base, revision)
+    write_adapter(folder, policy.adapter.trained, policy.adapter.spec, policy.model, base, revision)
 
 
 def write(run: RunFolder, saved: Checkpoint, policy: Policy, base: str, revision: str | None) -> None:

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 FORMAT = 3
 SET_ASIDE = "set-aside"
 LOCK = ".lock"
+MANIFEST = "grpo_lite.json"  # in an export
 METRICS, COMPLETIONS, EVALUATIONS = "metrics.jsonl", "completions.jsonl", "evaluations.jsonl"
 # With the keys that make a line worth reading.
 LOGS = {METRICS: {"reward", "step_time"}, COMPLETIONS: {"prompt", "completion"}, EVALUATIONS: {"rows", "judged_by"}}

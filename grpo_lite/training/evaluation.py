@@ -45,7 +45,8 @@ class Evaluator:
         metric = self.rubric.metric and self.rubric.metric.label, recipe.eval.full_marks
         sampled = recipe.eval.samples and (recipe.eval.samples, recipe.rollout.temperature)
         decoding = recipe.rollout.max_new_tokens, sampled, str(self.engine.policy.hardware.dtype)
-        everything = [example.id for example in self.examples], rewards, metric, decoding
+        stops = self.scorer.prompter.stop_ids, recipe.rollout.stop
+        everything = [example.id for example in self.examples], rewards, metric, decoding, stops
         return hashlib.sha256(json.dumps(everything, default=str).encode()).hexdigest()[:16]
 
     @property

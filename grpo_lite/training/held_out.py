@@ -43,7 +43,7 @@ def _training_split(run: RunFolder, recipe: Recipe, checked: Checked) -> frozens
             as_trained = recipe.model_copy(update={"data": data, "eval": original.eval})
             try:
                 with open_rubric(as_trained) as rubric:
-                    train = preflight(as_trained, rubric, load_reward_models=False, info=run.info()).dataset.train
+                    train = preflight(as_trained, rubric, load_reward_models=False, run=run).dataset.train
             except InputError:
                 continue
         if fingerprint(train) == expected:

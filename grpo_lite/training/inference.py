@@ -72,7 +72,7 @@ def open_saved_policy(
 def generate(saved: SavedPolicy, prompt: str, temperature: float, seed: int) -> str:
     recipe = saved.trained
     saved.require_original("model.name")
-    config, prompter = read_model_files(recipe, saved.run.info() if saved.run else None)
+    config, prompter = read_model_files(saved.recipe, saved.run)
     rendered = prompter.render(prompt.encode(errors="replace").decode())
     if not prompt.strip() or not (tokens := prompter.encode([rendered])[0]):
         raise InputError("The prompt is empty. Give the question to answer.")
@@ -96,7 +96,7 @@ def evaluate_saved_policy(saved: SavedPolicy) -> dict[str, Any]:
     for key in model_files.PATTERNS:
         saved.require_original(key)
     with open_rubric(recipe) as rubric:
-        checked = preflight(recipe, rubric, info=run.info() if run else None)
+        checked = preflight(recipe, rubric, run=run)
         rows = held_out_rows(run, saved.step, recipe, checked) if run else checked.dataset.eval
         if not rows:
             raise InputError("Every evaluation row also occurs in training. Give others with --set data.eval=FILE.")

@@ -47,5 +47,12 @@ def load_for_inference(recipe: Recipe, config: Any, prompter: Prompter) -> Engin
 def sampling_params(recipe: Recipe, prompter: Prompter) -> SamplingParams:
     rollout = recipe.rollout
     return SamplingParams(
-        rollout.group_size, rollout.max_new_tokens, prompter.stop_ids, rollout.temperature, rollout.top_p, rollout.top_k
+        rollout.group_size,
+        rollout.max_new_tokens,
+        prompter.stop_ids,
+        rollout.temperature,
+        rollout.top_p,
+        rollout.top_k,
+        rollout.min_p,
+        prompter.ends_in_stop_text if prompter.stop_texts else None,
     )

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 from grpo_lite.base.errors import InputError
@@ -13,6 +12,7 @@ from grpo_lite.recipe.schema import Recipe
 from grpo_lite.rewards.rubric import Rubric
 from grpo_lite.rewards.trial import Trial, check_full_marks, try_rewards
 from grpo_lite.run import trained_rows
+from grpo_lite.run.folder import RunFolder
 from grpo_lite.training.dates import with_the_runs_date
 
 log = logging.getLogger(__name__)
@@ -32,14 +32,13 @@ def open_rubric(recipe: Recipe) -> Rubric:
     return Rubric(recipe.rewards, recipe.rollout.max_new_tokens, recipe.train.steps, batch_size, recipe.eval.metric)
 
 
-def read_model_files(recipe: Recipe, info: dict[str, Any] | None = None) -> tuple[Any, Prompter]:
-    """`info` is the `run.json` of a run whose date the prompts should keep."""
-    from grpo_lite.model import source  # imports torch, which errors in the data need not wait for
+def read_model_files(recipe: Recipe, run: RunFolder | None = None) -> tuple[Any, Prompter]:
+    # These import torch, which errors in the data need not wait for.
+    from grpo_lite.model.source import load_config
+    from grpo_lite.training.tokenizing import load_prompter
 
-    name, revision = recipe.model.name, recipe.model.revision
-    config, tokenizer = source.load_config(name, revision), source.load_tokenizer(name, revision)
-    now = datetime.fromisoformat(info["date"]) if info and "date" in info else datetime.now()
-    return config, Prompter(tokenizer, recipe.data, source.stop_ids(name, revision, config, tokenizer), now)
+    config = load_config(recipe.model.name, recipe.model.revision)
+    return config, load_prompter(recipe, config, run)
 
 
 def require_room(config: Any, prompt_tokens: int, new_tokens: int) -> None:
@@ -51,12 +50,11 @@ def require_room(config: Any, prompt_tokens: int, new_tokens: int) -> None:
         )
 
 
-def preflight(
-    recipe: Recipe, rubric: Rubric, load_reward_models: bool = True, info: dict[str, Any] | None = None
-) -> Checked:
-    """Given a run's `info`, prompts are rendered as they were when it began."""
+def preflight(recipe: Recipe, rubric: Rubric, load_reward_models: bool = True, run: RunFolder | None = None) -> Checked:
+    """Given a `run`, prompts are rendered as they were when it began."""
+    info = run.info() if run else None
     splits = read_splits(recipe.data, rubric.needs, recipe.eval.limit)
-    config, prompter = read_model_files(recipe, info)
+    config, prompter = read_model_files(recipe, run)
     dataset = build_dataset(splits, prompter, recipe.eval.limit)
     if info and "date" not in info and (dated := with_the_runs_date(prompter, dataset, info["data"])):
         prompter, dataset = dated, build_dataset(splits, dated, recipe.eval.limit)

@@ -25,7 +25,7 @@ from grpo_lite.run.recorder import Recorder
 from grpo_lite.run.signals import Interrupted, Signals
 from grpo_lite.run.trackers import require_trackers
 from grpo_lite.run.watcher import Watcher
-from grpo_lite.training import loading
+from grpo_lite.training import loading, tokenizing
 from grpo_lite.training.engine import Engine
 from grpo_lite.training.evaluation import Evaluator
 from grpo_lite.training.metrics import completion_lines
@@ -133,7 +133,7 @@ def open_session(
         recipe = pinned(recipe, known)
 
         rubric = stack.enter_context(open_rubric(recipe))
-        checked = preflight(recipe, rubric, info=known)
+        checked = preflight(recipe, rubric, run=folder if known else None)
         for warning in idle_settings(recipe):
             log.warning("%s", warning)
         fingerprints = checked.dataset.fingerprints()
@@ -164,9 +164,12 @@ def open_session(
             info = known or {
                 "data": fingerprints,
                 "base_revision": resolved_revision(recipe.model.name, recipe.model.revision),
+                "own_tokenizer": tokenizing.has_own_tokenizer(recipe),
             }
             info = info | {"date": checked.prompter.now.isoformat(), "model_files": model_files.describe(recipe, known)}
             recorder = stack.enter_context(Recorder(folder, recipe, info, step, watcher))
+            if info.get("own_tokenizer"):
+                tokenizing.keep_copy(folder, checked.prompter)
         if step and any(criterion.worker for criterion in rubric.criteria):
             log.info("Your reward files are loaded afresh: whatever state they kept in memory starts again.")
         scorer, params = Scorer(checked.prompter, rubric, world), loading.sampling_params(recipe, checked.prompter)

@@ -12,34 +12,13 @@ import pytest
 import tiny
 import torch
 import transformers
+from exports import HI, RENDERED, SYSTEM, gaps
 from peft import PeftModel
 from safetensors.torch import load_file
 
-from grpo_lite.data.prompts import Prompter
-from grpo_lite.export import exporting, gguf_files, llama_cpp, merging, proof
-from grpo_lite.export.prompting import modelfile
-from grpo_lite.recipe.schema import Data
+from grpo_lite.export import exporting, merging, proof
 
 pytestmark = pytest.mark.usefixtures("project")
-
-needs_llama_cpp = pytest.mark.skipif(not llama_cpp.find_server(), reason="llama.cpp's llama-server is not on the PATH")
-SYSTEM = 'Say "é" {{ x }}\nbriefly'
-PROMPTING = [f"data.system={SYSTEM}", "data.template=Q: {prompt}!", "data.max_prompt_tokens=128"]
-RENDERED = f"<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>user\nQ: Hi!<|im_end|>\n<|im_start|>assistant\n"
-HI = [{"role": "user", "content": "Hi"}]
-
-
-@pytest.fixture
-def train(cli):
-    def run(family="llama", *sets, **changes):
-        tiny.save_model("base", family, **changes)
-        cli("train", "recipe.yaml", "--out", "run", sets=["model.name=base", "runtime.device=cpu", *PROMPTING, *sets])
-
-    return run
-
-
-def gaps(text):
-    return [tuple(map(float, pair)) for pair in re.findall(r"policy ([\d.]+); .*? effect is (\d+\.\d+)", text)]
 
 
 @pytest.mark.parametrize("kind", ["adapter", "merged"])
@@ -86,67 +65,6 @@ def test_a_merge_that_did_nothing_cannot_pass(cli, train, monkeypatch):
         in cli("export", "run", "--format", "merged", "--out", "out", status=1).err
     )
     assert not list(Path().glob("*out*"))
-
-
-LLAMA_3 = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
-
-
-@needs_llama_cpp
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [("llama", {"rope_parameters": LLAMA_3 | {"original_max_position_embeddings": 32}}), ("qwen2", {}), ("qwen3", {})],
-)
-def test_gguf_matches_in_llama_cpp(cli, train, family, changes):
-    train(family, **changes)
-    f16, q8, lora = gaps(cli("export", "run", "--format", "gguf", "--out", "out").out)
-    assert f16[0] < 0.02 and lora[0] < 0.02 and q8[0] < q8[1] / 3
-    assert sorted(os.listdir("out")) == [
-        "Modelfile",
-        "README.md",
-        "grpo_lite.json",
-        "lora.gguf",
-        "model-f16.gguf",
-        "model-q8_0.gguf",
-    ]
-    tokenizer, text = transformers.AutoTokenizer.from_pretrained("base"), "It's  12345 é✓\n\n the answer<|im_end|>"
-    with llama_cpp.serving(Path("out/model-f16.gguf"), 256) as server:
-        assert server.post("/apply-template", messages=HI)["prompt"] == RENDERED
-        assert server.tokenize(text) == tokenizer(text)["input_ids"]
-
-
-@needs_llama_cpp
-def test_unpermuted_llama_weights_are_caught(cli, train, monkeypatch):
-    train()
-    monkeypatch.setattr(gguf_files, "_in_rotary_order", lambda config, name, rows: rows)
-    assert "does not behave" in cli("export", "run", "--format", "gguf", "--out", "out", status=1).err
-
-
-def test_gguf_says_when_it_was_not_checked(cli, train, monkeypatch):
-    train()
-    monkeypatch.setattr(llama_cpp, "find_server", lambda: None)
-    assert "were not checked" in cli("export", "run", "--format", "gguf", "--out", "out").out
-
-
-def test_other_architectures_and_tokenizers_are_pointed_to_merged(cli, train):
-    train("gpt2")
-    assert "gpt2. Use --format merged" in cli("export", "run", "--format", "gguf", "--out", "out", status=2).err
-    shutil.rmtree("run")
-    tiny.save_model("base")
-    spec = json.loads(Path("base/tokenizer.json").read_bytes()) | {"pre_tokenizer": {"type": "Whitespace"}}
-    Path("base/tokenizer.json").write_text(json.dumps(spec), encoding="utf-8")
-    cli("train", "recipe.yaml", "--out", "run", sets=["model.name=base", "train.steps=1", "eval.limit=0"])
-    assert "another. Use --format merged" in cli("export", "run", "--format", "gguf", "--out", "out", status=2).err
-
-
-def test_modelfile():
-    assert modelfile(Prompter(tiny.tokenizer(), Data(train="x", system="Be {{ brief"), (0, 2)), "m.gguf", 100) == (
-        'FROM ./m.gguf\nTEMPLATE """{{ if .System }}<|im_start|>system\n{{ .System }}<|im_end|>\n<|im_start|>user\n'
-        '{{ else }}<|im_start|>system\nBe {{ "\\x7b\\x7b" }} brief<|im_end|>\n<|im_start|>user\n{{ end }}'
-        '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}<|im_end|>\n<|im_start|>assistant\n'
-        '{{ else if eq .Role "assistant" }}{{ .Content }}<|im_end|>\n<|im_start|>user\n{{ end }}{{ end }}"""\n'
-        'SYSTEM """Be {{ brief"""\nPARAMETER stop "<|endoftext|>"\nPARAMETER stop "<|im_end|>"\n'
-        "PARAMETER temperature 0\nPARAMETER repeat_penalty 1\nPARAMETER num_ctx 2048\n"
-    )
 
 
 def test_checkpoints_refusals_and_overwriting(cli, train, monkeypatch):
@@ -199,14 +117,10 @@ def test_exports_carry_the_int8_head_that_was_trained_against(cli, train, family
     assert head.equal(tiny.model(family).lm_head.weight.half())
 
 
-@needs_llama_cpp
-def test_gguf_carries_an_int8_head(cli, train):
-    train("qwen2", "model.head=int8")
-    f16, _, lora = gaps(cli("export", "run", "--format", "gguf", "--out", "out").out)
-    assert f16[0] < 0.01 and lora[0] < 0.01
-
-
-@pytest.mark.parametrize(("family", "head"), [("llama", "dense"), ("qwen2", "int8"), ("gemma2", "int8")])
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [("llama", "dense"), ("qwen2", "int8"), ("gemma2", "int8"), ("gemma4", "dense"), ("qwen3_5", "dense")],
+)
 def test_a_large_model_is_merged_in_shards_and_checked_as_a_stream_to_the_same_result(
     cli, train, family, head, monkeypatch
 ):
@@ -214,7 +128,7 @@ def test_a_large_model_is_merged_in_shards_and_checked_as_a_stream_to_the_same_r
 
     def export(size):
         found = [cli("export", "run", "--format", kind, "--out", f"{size}-{kind}") for kind in ("adapter", "merged")]
-        merged = transformers.AutoModelForCausalLM.from_pretrained(f"{size}-merged").state_dict()
+        merged = type(tiny.model(family)).from_pretrained(f"{size}-merged").state_dict()
         return [value for printed in found for value in gaps(printed.out)[0]], merged
 
     small = export("small")
@@ -222,7 +136,7 @@ def test_a_large_model_is_merged_in_shards_and_checked_as_a_stream_to_the_same_r
     monkeypatch.setattr(merging, "SHARD_BYTES", 50_000)
     with monkeypatch.context() as patch:
         patch.setattr(proof.loading, "load_for_inference", None)
-        patch.setattr(proof, "AutoModelForCausalLM", None)
+        patch.setattr(proof, "checkpoint_class", None)
         large = export("large")
     assert large[0] == pytest.approx(small[0], abs=2e-4) and len(list(Path("large-merged").glob("*.safetensors"))) > 2
     torch.testing.assert_close(large[1], small[1], rtol=0, atol=0)

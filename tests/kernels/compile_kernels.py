@@ -30,7 +30,7 @@ SIZES = "n width row_stride page_stride q_stride k_stride v_stride gate_stride u
 INTEGERS = (
     {f"{name}_ptr": "*i64" for name in TABLES.split()} | dict.fromkeys(SIZES.split(), "i32") | {"mask_ptr": "*i8"}
 )
-# Heads, key heads, head size, window: Qwen2.5-1.5B, Qwen3-4B, SmolLM2-135M, Phi-3, Gemma 4, and Gemma 2 with every option on.
+# Heads, key heads, head size, window: Qwen2.5-1.5B, Qwen3-4B, SmolLM2-135M, Phi-3, Gemma 4, and every option on.
 ATTENTIONS = [(12, 2, 128, 0), (32, 8, 128, 0), (9, 3, 64, 0), (32, 32, 96, 2047), (8, 1, 512, 0), (8, 4, 256, 4096)]
 
 

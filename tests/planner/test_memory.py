@@ -42,7 +42,10 @@ def test_the_plan_is_close_above_the_count_with_a_small_cards_choices(row):
 @pytest.mark.parametrize(
     ("family", "device", "dtype", "budget"),
     [
-        *((family, META, torch.bfloat16, 0.85) for family in tiny.FAMILIES),
+        *(
+            (family, META, torch.bfloat16, 0.85)
+            for family in (*tiny.FAMILIES, "qwen3_5_text", "lfm2", "gemma3_text", "gemma4_text")
+        ),
         *((family, CPU, torch.float32, 4) for family in ("llama", "gpt2")),
         *((family, CPU, torch.bfloat16, 0.85) for family in ("qwen3", "gemma2")),
     ],
@@ -54,6 +57,10 @@ def test_the_plan_is_never_under_the_count_for_other_families(family, device, dt
         if family == "gpt2"
         else dict(hidden_size=512, intermediate_size=2048, num_hidden_layers=3)
     )
+    if family in tiny.TODAYS:
+        del wide["num_hidden_layers"]
+    if family == "qwen3_5_text":
+        wide |= dict(linear_num_value_heads=8, linear_key_head_dim=128, linear_value_head_dim=128)
     config = tiny.config(family, vocab_size=20_000, **wide)
     work = Workload(
         read_spec(skeleton(config)), LoraSpec(), dtype.itemsize, True, 2, 4, 128, 512, device == META, eval_rows=8

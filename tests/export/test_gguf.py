@@ -1,0 +1,173 @@
+"""GGUF files in the real llama.cpp, and their Modelfile in the real Ollama."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import gguf
+import pytest
+import tiny
+import transformers
+from exports import HI, RENDERED, gaps
+from transformers.models.qwen3_5 import tokenization_qwen3_5
+
+from grpo_lite.data.prompts import Prompter
+from grpo_lite.export import exporting, gguf_architectures, llama_cpp, ollama
+from grpo_lite.export.prompting import modelfile
+from grpo_lite.recipe.schema import Data
+
+pytestmark = pytest.mark.usefixtures("project")
+
+needs_llama_cpp = pytest.mark.skipif(not llama_cpp.find_server(), reason="llama.cpp's llama-server is not on the PATH")
+needs_ollama = pytest.mark.skipif(not ollama.find_ollama(), reason="Ollama is not on the PATH")
+SHORT_RUN = "train.steps=2", "train.prompts_per_step=2", "train.learning_rate=3e-2", "eval.limit=0"
+LLAMA_3 = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+
+
+CASED = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]X[\p{Ll}\p{Lm}\p{Lo}\p{M}]Y"
+LOWER, UPPER = CASED.replace("X", "*").replace("Y", "+"), CASED.replace("X", "+").replace("Y", "*")
+SHORT, REST = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA_WORDS = SHORT + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}" + REST.replace("/", "")
+# With each family's kind of tokenizer.
+MODELS = {
+    "llama": (None, {"rope_parameters": LLAMA_3 | {"original_max_position_embeddings": 32}}),
+    "qwen2": (None, {}),
+    "qwen3": (None, {}),
+    "qwen3_5": (tokenization_qwen3_5.PRETOKENIZE_REGEX, {"linear_key_head_dim": 16}),
+    "lfm2": (LLAMA_WORDS, {}),
+    "smollm3": (LLAMA_WORDS, {}),
+    "mistral3": (rf"{LOWER}|{UPPER}|\p{{N}}{REST}", {}),
+    "phi4_mini": (rf"{LOWER}{SHORT}?|{UPPER}{SHORT}?|\p{{N}}{{1,3}}{REST}", {}),
+    "gemma3": ("gemma", {}),
+    "gemma4": ("gemma", {}),
+}
+
+
+def gemma_tokenizer():
+    pieces = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "▁"), ("a", "n"), ("t", "h"), ("i", "s"), ("▁", "is")]
+    pieces += [*"▁theanis\n", *map("".join, merges)]
+    special = dict(
+        pad_token=pieces[0], eos_token=pieces[2], bos_token=None, mask_token=None, extra_special_tokens=pieces[1:2]
+    )
+    vocabulary = {piece: at for at, piece in enumerate(pieces)}
+    return transformers.GemmaTokenizer(vocabulary, merges, chat_template=tiny.TEMPLATE, **special)
+
+
+@pytest.fixture(autouse=True)
+def ollama_only_where_asked_for(request, monkeypatch):
+    if "ollama" not in request.node.name:
+        monkeypatch.setattr(ollama, "find_ollama", lambda: None)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("family", MODELS)
+def test_gguf_matches_in_llama_cpp(cli, train, family):
+    words, changes = MODELS[family]
+    train(family, *SHORT_RUN, tokenizer=gemma_tokenizer() if words == "gemma" else tiny.tokenizer(words), **changes)
+    f16, q8, lora = gaps(cli("export", "run", "--format", "gguf", "--out", "out").out)
+    assert f16[0] < 0.02 and lora[0] < 0.02 and q8[0] < q8[1] / 3
+    assert sorted(os.listdir("out")) == [
+        "Modelfile",
+        "README.md",
+        "grpo_lite.json",
+        "lora.gguf",
+        "model-f16.gguf",
+        "model-q8_0.gguf",
+    ]
+    tokenizer, text = transformers.AutoTokenizer.from_pretrained("base"), "It's  12345 é✓\n\n the answer<|im_end|>"
+    with llama_cpp.serving(Path("out/model-f16.gguf"), 256) as server:
+        assert server.post("/apply-template", messages=HI)["prompt"] == RENDERED
+        assert server.tokenize(text) == tokenizer(text)["input_ids"]
+
+
+@needs_llama_cpp
+def test_unpermuted_llama_weights_are_caught(cli, train, monkeypatch):
+    train()
+    monkeypatch.setattr(gguf_architectures.Llama, "order", lambda self, name: None)
+    assert "does not behave" in cli("export", "run", "--format", "gguf", "--out", "out", status=1).err
+
+
+def test_gguf_says_when_it_was_not_checked(cli, train, monkeypatch):
+    train()
+    monkeypatch.setattr(llama_cpp, "find_server", lambda: None)
+    assert "were not checked" in cli("export", "run", "--format", "gguf", "--out", "out").out
+
+
+def test_other_architectures_and_tokenizers_are_pointed_to_merged(cli, train):
+    train("gpt2")
+    assert "gpt2. Use --format merged" in cli("export", "run", "--format", "gguf", "--out", "out", status=2).err
+    shutil.rmtree("run")
+    tiny.save_model("base")
+    spec = json.loads(Path("base/tokenizer.json").read_bytes()) | {"pre_tokenizer": {"type": "Whitespace"}}
+    Path("base/tokenizer.json").write_text(json.dumps(spec), encoding="utf-8")
+    cli("train", "recipe.yaml", "--out", "run", sets=["model.name=base", "train.steps=1", "eval.limit=0"])
+    assert "another. Use --format merged" in cli("export", "run", "--format", "gguf", "--out", "out", status=2).err
+
+
+def test_modelfile():
+    assert modelfile(Prompter(tiny.tokenizer(), Data(train="x", system="Be {{ brief"), (0, 2)), "m.gguf", 2048) == (
+        'FROM ./m.gguf\nTEMPLATE """{{ if .System }}<|im_start|>system\n{{ .System }}<|im_end|>\n<|im_start|>user\n'
+        '{{ else }}<|im_start|>system\nBe {{ "\\x7b\\x7b" }} brief<|im_end|>\n<|im_start|>user\n{{ end }}'
+        '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}<|im_end|>\n<|im_start|>assistant\n'
+        '{{ else if eq .Role "assistant" }}{{ .Content }}<|im_end|>\n<|im_start|>user\n{{ end }}{{ end }}"""\n'
+        'SYSTEM """Be {{ brief"""\nPARAMETER stop "<|endoftext|>"\nPARAMETER stop "<|im_end|>"\n'
+        "PARAMETER temperature 0\nPARAMETER repeat_penalty 1\nPARAMETER num_ctx 2048\n"
+    )
+
+
+@needs_llama_cpp
+def test_gguf_carries_an_int8_head(cli, train):
+    train("qwen2", "model.head=int8")
+    f16, _, lora = gaps(cli("export", "run", "--format", "gguf", "--out", "out").out)
+    assert f16[0] < 0.01 and lora[0] < 0.01
+
+
+@needs_llama_cpp
+def test_q4_k_m_is_made_by_llama_quantize_and_its_gap_is_reported(cli, train, monkeypatch):
+    train("qwen3", *SHORT_RUN, hidden_size=256, intermediate_size=256, initializer_range=0.05)
+    f16, q8, _, q4 = gaps(cli("export", "run", "--format", "gguf", "--quantize", "q4_k_m", "--out", "out").out)
+    assert f16[0] < q8[0] < q4[0] < q4[1]
+    assert "Q4_K" in {tensor.tensor_type.name for tensor in gguf.GGUFReader("out/model-q4_k_m.gguf").tensors}
+    assert tiny.read("out/Modelfile").startswith("FROM ./model-q4_k_m.gguf")
+    monkeypatch.setattr(llama_cpp, "find_quantizer", lambda: None)
+    assert (
+        "Install llama.cpp"
+        in cli("export", "run", "--format", "gguf", "--quantize", "q4_k_m", "--out", "b", status=2).err
+    )
+
+
+@needs_llama_cpp
+def test_a_llama_cpp_that_is_too_old_for_the_family_is_no_failure(cli, train, monkeypatch):
+    train("lfm2", *SHORT_RUN)
+    monkeypatch.setitem(gguf.MODEL_ARCH_NAMES, gguf.MODEL_ARCH.LFM2, "lfm99")
+    assert "does not know lfm99" in cli("export", "run", "--format", "gguf", "--out", "out").out
+
+
+THINKING = tiny.TEMPLATE + "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
+
+
+@needs_ollama
+@pytest.mark.parametrize("family", ["qwen3", *os.environ.get("MORE", "").split()])
+def test_ollama_gets_the_training_prompt_and_gives_the_same_replies(cli, train, family, monkeypatch):
+    tiny.write("thinking.jinja", THINKING)
+    words, changes = MODELS[family]
+    sets = (
+        "model.chat_template=thinking.jinja",
+        "data.chat_template_kwargs={enable_thinking: false}",
+        "rollout.stop=</a>",
+    )
+    tokenizer = gemma_tokenizer() if words == "gemma" else tiny.tokenizer(words)
+    train(family, *SHORT_RUN, *sets, "rollout.min_p=0.01", "rollout.max_new_tokens=4", tokenizer=tokenizer, **changes)
+    monkeypatch.setattr(llama_cpp, "find_server", lambda: None)
+    printed = cli("export", "run", "--format", "gguf", "--out", "out").out
+    assert int(re.search(r"all 4 prompts have the same tokens as in training, and (\d) greedy", printed)[1]) >= 3, (
+        printed
+    )
+    assert "<think></think>" in (text := tiny.read("out/Modelfile")) and 'stop "</a>"' in text and "min_p 0.01" in text
+    assert not [path for path in Path("out").iterdir() if path.is_dir()]
+
+    monkeypatch.setattr(exporting, "modelfile", lambda *args: modelfile(*args).replace("<think></think>", ""))
+    assert "does NOT give the training prompt" in cli("export", "run", "--format", "gguf", "--out", "wrong").out
