@@ -151,6 +151,7 @@ def _export(
             "messages": expected.probes[-1].messages,
             "quantize": kind == "adapter" and recipe.model.quantization == "nf4" and not stored_in_4_bits,
             "loader": checkpoint_class(config).__name__,
+            "has_lora": (scratch / "lora.gguf").exists(),
             "gguf_file": f"model-{quantize or 'q8_0'}.gguf",
             "context": _context(recipe),
             "stop_texts": prompter.stop_texts,
@@ -206,9 +207,13 @@ def _gguf(folder: Path, job: _Job) -> list[str]:
     architecture = architecture_of(merge.model)
     vocabulary = Vocabulary.read(job.prompter, architecture.name)
     gguf_files.write_models({gguf_files.Type.F16: f16, gguf_files.Type.Q8_0: q8}, merge, vocabulary, name, min_p)
-    gguf_files.write_lora(lora, architecture, merge.lora, adapter_files.read_lora_spec(job.adapter).alpha)
-
     checks, rounding = [], None if job.other_base else ROUNDING["llama.cpp"]
+    if ignored := next((layer for layer in architecture.cannot_adapt if any(layer in key for key in merge.lora)), None):
+        checks.append(
+            f"There is no lora.gguf: llama.cpp cannot put an adapter on {ignored}. The model files include it."
+        )
+    else:
+        gguf_files.write_lora(lora, architecture, merge.lora, adapter_files.read_lora_spec(job.adapter).alpha)
 
     def check(model: Path, limit: float | None, adapter: Path | None = None) -> None:
         logprobs = proof.llama_logprobs(model, adapter, job.expected, job.prompter)
@@ -229,6 +234,7 @@ def _gguf(folder: Path, job: _Job) -> list[str]:
         )
     if runs:
         check(q8, None)
+    if runs and lora.exists():
         gguf_files.write_models({gguf_files.Type.F16: base}, dataclasses.replace(merge, lora={}), vocabulary, name)
         check(base, rounding, lora)
         base.unlink()

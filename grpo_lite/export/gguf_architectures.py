@@ -21,6 +21,7 @@ class Architecture:
     """Qwen2 and Qwen3 need nothing more; the other families are subclasses."""
 
     rope_types: tuple[str, ...] = ("default",)
+    cannot_adapt: tuple[str, ...] = ()  # layers for which llama.cpp loads a LoRA, and then does not apply it
 
     def __init__(self, model: Any, kind: gguf.MODEL_ARCH) -> None:
         self.model, self.config, self.spec = model, model.config, read_spec(model)
@@ -228,6 +229,7 @@ class Gemma3(Gemma):
 
 class Gemma4(Gemma):
     rope_types = ("proportional",)
+    cannot_adapt = ("per_layer_model_projection",)
 
     def __init__(self, model: Any, kind: gguf.MODEL_ARCH) -> None:
         super().__init__(model, kind)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -54,7 +55,8 @@ def check(folder: Path, expected: Expected, prompter: Prompter) -> str:
     if same_prompts < count:
         return (
             f"The Modelfile in Ollama does NOT give the training prompt's tokens, for {count - same_prompts} of "
-            f"{count} prompts. Use llama-server, which reads the real chat template."
+            f"{count} prompts. For some families, such as Gemma 4, it puts a template of its own in place of "
+            "ours. Use llama-server, which reads the real chat template."
         )
     same_replies = sum(
         _plain(reply, prompter) == _plain(ours, prompter) for (_, reply), ours in zip(answers, expected.replies)
@@ -83,6 +85,7 @@ def _plain(reply: str, prompter: Prompter) -> str:
     """Ollama leaves out the stop text, control tokens, and bytes that are no whole character."""
     for stop in prompter.stop_texts:
         reply = reply.partition(stop)[0]
+    reply = re.sub(r"\[PAD\d+\]", "", reply)  # ids that the head has and the tokenizer has not
     for text in ("\ufffd", *prompter.tokenizer.all_special_tokens):
         reply = reply.replace(text, "")
     return reply.strip()

@@ -18,6 +18,9 @@ def stream(model: Any, values: Callable[[str, Tensor], Tensor]) -> Any:
     """Makes `model` fetch each parameter through `values(name, parameter)` for as long as its module runs."""
     names = {parameter: name for name, parameter in model.named_parameters()}
     stored: dict[Tensor, Tensor] = {}
+    for parameter, name in names.items():
+        if parameter.ndim == 3 and parameter.shape[1] == 1:  # a short convolution's, which is read without a call
+            parameter.data = values(name, parameter).float()
 
     def fetch(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         for parameter in module.parameters(recurse=False):

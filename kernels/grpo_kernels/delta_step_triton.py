@@ -49,7 +49,8 @@ def forward_kernel(
     state += k[:, None] * written[None, :]
     out = tl.sum(state * q[:, None], axis=0)
     tl.store(out_ptr + at * VALUE_SIZE + columns, out.to(out_ptr.dtype.element_ty), mask=is_column)
-    tl.store(state_ptrs, state, mask=inside & (tl.load(live_ptr + row) != 0))
+    if tl.load(live_ptr + row) != 0:
+        tl.store(state_ptrs, state, mask=inside)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, live: Tensor) -> Tensor:

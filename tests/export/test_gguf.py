@@ -66,7 +66,10 @@ def ollama_only_where_asked_for(request, monkeypatch):
 @pytest.mark.parametrize("family", MODELS)
 def test_gguf_matches_in_llama_cpp(cli, train, family):
     words, changes = MODELS[family]
-    train(family, *SHORT_RUN, tokenizer=gemma_tokenizer() if words == "gemma" else tiny.tokenizer(words), **changes)
+    sets = ["lora.targets=[q_proj, v_proj, up_proj, per_layer_projection]"] if family == "gemma4" else []
+    train(
+        family, *SHORT_RUN, *sets, tokenizer=gemma_tokenizer() if words == "gemma" else tiny.tokenizer(words), **changes
+    )
     f16, q8, lora = gaps(cli("export", "run", "--format", "gguf", "--out", "out").out)
     assert f16[0] < 0.02 and lora[0] < 0.02 and q8[0] < q8[1] / 3
     assert sorted(os.listdir("out")) == [
@@ -144,6 +147,13 @@ def test_a_llama_cpp_that_is_too_old_for_the_family_is_no_failure(cli, train, mo
     train("lfm2", *SHORT_RUN)
     monkeypatch.setitem(gguf.MODEL_ARCH_NAMES, gguf.MODEL_ARCH.LFM2, "lfm99")
     assert "does not know lfm99" in cli("export", "run", "--format", "gguf", "--out", "out").out
+
+
+@needs_llama_cpp
+def test_no_lora_file_is_written_that_llama_cpp_would_apply_in_part(cli, train):
+    train("gemma4_text", *SHORT_RUN, tokenizer=gemma_tokenizer())
+    printed = cli("export", "run", "--format", "gguf", "--out", "out").out
+    assert "no lora.gguf" in printed and "kept" in printed and not Path("out/lora.gguf").exists()
 
 
 THINKING = tiny.TEMPLATE + "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
