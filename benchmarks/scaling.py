@@ -11,10 +11,11 @@ import tracemalloc
 from pathlib import Path
 
 from grpo_lite import load_recipe, rewards
+from grpo_lite.rewards import symbolic
 from grpo_lite.training.preflight import open_rubric, preflight
 
 PIECES = ["\\boxed{", "}", "<answer>", "</answer>", "<think>", "####", "#", "\n", " ", "1", ",", "/", ".", "-", "("]
-PIECES += ["\\frac{", "answer is ", "A", "=", "*"]
+PIECES += ["\\frac{", "answer is ", "A", "=", "*", "^", "\\text{", "$", "B) ", " or ", "²"]
 
 
 def load(folder: Path, rows: int, suffix: str, trace: bool) -> float:
@@ -38,6 +39,7 @@ def parse(text: str) -> float:
         reward([text], ["1" if reward is rewards.numeric_answer else "A"])
     for reward in (rewards.answer_format, rewards.think_format, rewards.valid_json):
         reward([text])
+    symbolic._unmarked(text)
     rewards.countdown([text], [[1]], [1])
     return time.perf_counter() - start
 
@@ -51,8 +53,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         load(Path(scratch), 10, "csv", False)  # imports
         for suffix, trace in (("jsonl", False), ("csv", False), ("csv", True)):
-            small, large = (load(Path(scratch), rows, suffix, trace) for rows in (10_000, 100_000))
-            print(f"{suffix}: {small:.1f} for 10,000 rows, {large:.1f} for 100,000 ({'MB' if trace else 'seconds'})")
+            sizes = (10_000, 100_000) if trace else (100_000, 1_000_000)
+            small, large = (load(Path(scratch), rows, suffix, trace) for rows in sizes)
+            print(
+                f"{suffix}: {small:.1f} for {sizes[0]:,} rows, {large:.1f} for ten times as many "
+                f"({'MB' if trace else 'seconds'})"
+            )
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ _MARKS = [
 
 def as_text(value: Any) -> str:
     """A cell as text, however it was stored: 18, 18.0 and "18" are all "18". Empty for null and NaN."""
+    if type(value) is str:
+        return value.strip()
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, float):
@@ -40,6 +42,10 @@ def read_text(path: Path, max_bytes: int, encoding: str | None = None) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    return decode(raw, path, encoding)
+
+
+def decode(raw: bytes, path: Path, encoding: str | None) -> str:
     encoding = encoding or _detect(raw, path)
     try:
         text = raw.decode(encoding)

@@ -27,6 +27,8 @@ def run_check(recipe: Recipe, rows: bool, sample: int) -> None:
             line = json.dumps({"prompt": row.prompt_text, "answer": row.answer or ""}, ensure_ascii=not out.is_terminal)
             print(literal(line).plain if out.is_terminal else line)
         _describe(checked, rubric, console)
+        if recipe.train.epochs:
+            say(f"train.epochs={recipe.train.epochs:g} is {rubric.steps:,} steps.", console=console)
         for warning in idle_settings(recipe):
             log.warning("%s", warning)
         if sample:
@@ -52,7 +54,14 @@ def _describe(checked: Checked, rubric: Rubric, console: Console) -> None:
         f"The prompt of {first.where}, as the model sees it:",
         console=console,
     )
-    say(checked.prompter.render(first.prompt), "cyan", console)
+    say(checked.prompter.render_row(first), "cyan", console)
+    if len(dataset.sources) > 1:
+        sizes = {label: dataset.weights.get(label, len(rows)) for label, rows in dataset.sources.items()}
+        mix = [
+            [label, f"{len(dataset.sources[label]):,}", f"{size / sum(sizes.values()):.0%}"]
+            for label, size in sizes.items()
+        ]
+        console.print(table(["Source", "training rows", "share of prompts"], mix))
     if answer := model_answer(rubric, first):
         say("Its gold answer, as the rewards are tried on it:", console=console)
         say(answer + "\n", "cyan", console)

@@ -66,7 +66,7 @@ def train(
 
     with forgiving_output():  # the run folder is the result, so a terminal or pipe that closes must not stop the run
         try:
-            with Display(loaded.train.steps) as display:
+            with Display() as display:
                 trainer.train(loaded, out, resume=resume, _watcher=display)
         except Interrupted as stop:
             say(stop, "yellow")

@@ -22,7 +22,7 @@ from grpo_lite.planner.plan import Plan
 from grpo_lite.rollout.trajectory import SamplingParams
 from grpo_lite.run import gain
 from grpo_lite.run.health import WINDOW, History, mean, useful_share
-from grpo_lite.run.verdict import number, verdict
+from grpo_lite.run.verdict import in_words, number, verdict
 from grpo_lite.run.watcher import Watcher
 
 
@@ -37,8 +37,8 @@ def sparkline(history: History, name: str, width: int = 30) -> str:
 
 
 class Display(Watcher):
-    def __init__(self, steps: int) -> None:
-        self.steps, self.predicted = steps, 0.0
+    def __init__(self) -> None:
+        self.steps, self.predicted = 0, 0.0
         self.live = Live(console=err, auto_refresh=False, redirect_stdout=False)
 
     def __enter__(self) -> Self:
@@ -56,7 +56,8 @@ class Display(Watcher):
     def busy(self, activity: str) -> None:
         say(activity, "dim")
 
-    def started(self, folder: Path, step: int, sampling: SamplingParams) -> None:
+    def started(self, folder: Path, step: int, steps: int, sampling: SamplingParams) -> None:
+        self.steps = steps
         say(
             f"{f'Resuming {folder} after step {step}' if step else f'Writing to {folder}'}. Sampling at temperature "
             f"{sampling.temperature:g}, top-p {sampling.top_p:g}, top-k {sampling.top_k or 'off'}, "
@@ -99,11 +100,8 @@ class Display(Watcher):
     def evaluated(self, evaluation: dict[str, Any]) -> None:
         means = gain.shown_means(evaluation)
         if len(evaluation["rewards"]) == 1 or gain.has_accuracy(evaluation):
-            means = {name: value for name, value in means.items() if "/" not in name}
-        scores = [
-            f"{name.removeprefix('rewards/') if '/' in name else name.replace('_', ' ')} {number(value)}"
-            for name, value in means.items()
-        ]
+            means = {name: value for name, value in means.items() if not name.startswith("rewards/")}
+        scores = [f"{in_words(name.removeprefix('rewards/'))} {number(value)}" for name, value in means.items()]
         if unscored := gain.unscored(evaluation):
             scores.append(f"{unscored} rows not scored")
         say(f"Held out, step {evaluation['step']}: {', '.join(scores)}")

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from grpo_lite.base.choices import GB
 from grpo_lite.cli.output import out, say, table
-from grpo_lite.run.verdict import BEST_CAVEAT, number, score_table, verdict
+from grpo_lite.run.verdict import BEST_CAVEAT, in_words, number, score_table, verdict
 
 if TYPE_CHECKING:
     from grpo_lite.base.hardware import Hardware
@@ -57,7 +57,7 @@ def show_scores(scores: dict[str, Any], picked_best: bool) -> None:
         out.print(table([title, "before", "after"], score_table(scores)))
         say(f"{verdict(scores)} {BEST_CAVEAT}" if picked_best else verdict(scores), console=out)
         return
-    rows = [[name.replace("_", " "), number(scores[name])] for name in scores["measures"]]
+    rows = [[in_words(name), number(scores[name])] for name in scores["measures"]]
     rows += [[f"reward {label}", number(value)] for label, value in scores["rewards"].items()]
     out.print(table([title, "score"], rows))
     if scores["unscored"]:

@@ -3,36 +3,24 @@
 import csv
 import io
 import itertools
-import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from grpo_lite.base.errors import InputError
-from grpo_lite.data.records import MAX_CELL, Records, plain_name
-
-log = logging.getLogger(__name__)
-
-HEADER_WITHIN = 50  # rows
+from grpo_lite.base.progress import with_progress
+from grpo_lite.data.records import MAX_CELL, Records
+from grpo_lite.data.tables import HEADER_WITHIN, Layout, add_rows, tidy
 
 
-def read_csv(text: str, source: str, prompt_names: Collection[str], delimiter: str | None) -> Records:
+def read_csv(text: str, source: str, layout: Layout, delimiter: str | None, keep_indents: bool) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
-    delimiter, header_line, header = _find_header(text, prompt_names, delimiter)
-    names = [plain_name(name) for name in header]
-    if repeated := next((name for name in names if name and names.count(name) > 1), None):
-        raise InputError(f"{source}, line {header_line}: two columns are named '{repeated}'. Rename one.")
-    records = Records(source, delimiter=delimiter)
-    width = max((at + 1 for at, name in enumerate(header) if name), default=0)
-    for line, cells in _rows(text, delimiter, header_line, source):
-        if any(cells[width:]):
-            records.problems.append(
-                f"line {line}: more cells than the header's {width}; put quotes around text that holds {delimiter!r}"
-            )
-        elif cells[:width] == header[:width]:
-            log.warning("%s, line %d repeats the header; it is not used as a row.", source, line)
-        elif any(cells):
-            row = {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name}
-            records.rows.append((f"line {line}", row))
+    if layout.columns:
+        delimiter, header_line, header = delimiter or _delimiter_for(text, len(layout.columns)), 0, list(layout.columns)
+    else:
+        delimiter, header_line, header = _find_header(text, layout, delimiter)
+    records, trim = Records(source, delimiter=delimiter), tidy if keep_indents else str.strip
+    rows = ((line, list(map(trim, cells))) for line, cells in _rows(text, delimiter, header_line, source))
+    add_rows(records, "line", header_line, header, with_progress(rows, f"Reading {source}", text.count("\n")), layout)
     return records
 
 
@@ -51,7 +39,7 @@ def _rows(text: str, delimiter: str, after_line: int, source: str) -> Iterator[t
                 record = delimiter.join(part.rstrip(" ") for part in record.split(delimiter))
                 list(csv.reader(io.StringIO(record), delimiter=delimiter, skipinitialspace=True, strict=True))
             if line > after_line:
-                yield line, [cell.strip() for cell in cells]
+                yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
@@ -60,14 +48,23 @@ def _rows(text: str, delimiter: str, after_line: int, source: str) -> Iterator[t
         ) from error
 
 
-def _find_header(text: str, prompt_names: Collection[str], delimiter: str | None) -> tuple[str, int, list[str]]:
-    """The first row of several cells that names the prompt column, under any delimiter; or the nearest thing to it."""
+def _find_header(text: str, layout: Layout, delimiter: str | None) -> tuple[str, int, list[str]]:
+    """Under any delimiter."""
     best: tuple[tuple[bool, bool, int, int], str, list[str]] = (False, False, -(2**31), 0), ",", []
     for candidate in delimiter or ",;\t|":
         reader = _reader(text[: MAX_CELL // 2], candidate)
         for cells in itertools.islice(filter(any, reader), HEADER_WITHIN):
             header = [cell.strip() for cell in cells]
-            named, width = any(plain_name(cell) in prompt_names for cell in header), sum(map(bool, header))
-            if (rank := (named, width > 1, -reader.line_num, width)) > best[0]:
+            if (rank := layout.rank(header, reader.line_num)) > best[0]:
                 best = rank, candidate, header
     return best[1], -best[0][2], best[2]
+
+
+def _delimiter_for(text: str, width: int) -> str:
+    """The one that gives the most rows of that width. Of equals the rarest in prose, since `1,5` may be a number."""
+
+    def fitting(delimiter: str) -> int:
+        rows = itertools.islice(_reader(text[: MAX_CELL // 2], delimiter), 20 * HEADER_WITHIN)
+        return sum(len(cells) == width for cells in rows)
+
+    return max("\t|;,", key=fitting)

@@ -1,23 +1,31 @@
 """A recipe's training and held-out examples, and the order in which training meets them."""
 
+import contextlib
 import functools
+import gc
 import hashlib
+import itertools
 import json
 import logging
 from array import array
-from collections.abc import Iterable, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from grpo_lite.base.errors import InputError
+from grpo_lite.base.progress import with_progress
 from grpo_lite.data.prompts import Prompter, opened_thinking
 from grpo_lite.data.records import plain_name
 from grpo_lite.data.rows import Needs, Row, read_rows, report
-from grpo_lite.recipe.schema import Data
+from grpo_lite.recipe.schema import Data, Source, sources_of
 
 log = logging.getLogger(__name__)
 
+BATCH = 4000  # rows that are rendered and tokenised at once
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True)
 class Example:
     row: Row
     tokens: Sequence[int]
@@ -32,10 +40,11 @@ class Example:
 
 @dataclass(frozen=True)
 class Splits:
-    """Each source's name and rows, before any model is involved."""
+    """The sources' names and rows, before any model is involved."""
 
     train: tuple[str, list[Row]]
     eval: tuple[str, list[Row]] | None
+    weights: dict[str, float] = field(default_factory=dict)  # by the training sources' labels, if any has one
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,7 @@ class Dataset:
     train: list[Example]
     chosen: list[Example]  # to be held out
     seen: frozenset[str] = frozenset()  # ids of rows that must not count as held out
+    weights: dict[str, float] = field(default_factory=dict)
 
     @functools.cached_property
     def eval(self) -> list[Example]:
@@ -50,15 +60,45 @@ class Dataset:
 
     def batch(self, position: int, count: int, seed: int) -> list[Example]:
         """`count` examples from `position` on, in an order that is shuffled anew for each pass."""
-        size = len(self.train)
-        return [self.train[_order(size, seed, at // size)[at % size]] for at in range(position, position + count)]
+        draws = (self._draw(at) for at in range(position, position + count))
+        return [rows[_order(len(rows), seed, at // len(rows))[at % len(rows)]] for rows, at in draws]
+
+    def drawn(self, position: int, seed: int) -> list[Example]:
+        """All that come before `position`, some perhaps twice."""
+        return self.batch(0, position if self.weights else min(position, len(self.train)), seed)
+
+    @functools.cached_property
+    def sources(self) -> dict[str, list[Example]]:
+        return by_source(self.train)
+
+    def _draw(self, position: int) -> tuple[list[Example], int]:
+        """The rows that this draw is from, and how many were drawn from them before."""
+        if not self.weights:
+            return self.train, position
+        turns, counts = self._turns
+        while len(turns) <= position:  # the source that is furthest behind its share
+            label = min(counts, key=lambda label: (counts[label] + 0.5) / self.weights[label])
+            turns.append((label, counts[label]))
+            counts[label] += 1
+        return self.sources[turns[position][0]], turns[position][1]
+
+    @functools.cached_property
+    def _turns(self) -> tuple[list[tuple[str, int]], dict[str, int]]:
+        return [], dict.fromkeys(self.sources, 0)
 
     def fingerprints(self) -> dict[str, str]:
         return {
             "training": fingerprint(self.train),
             "held-out": fingerprint(self.chosen),
             "columns": _columns_fingerprint([*self.train, *self.chosen]),
-        }
+        } | ({"mix": json.dumps([self.weights[label] for label in self.sources])} if self.weights else {})
+
+
+def by_source(examples: Iterable[Example]) -> dict[str, list[Example]]:
+    sources: dict[str, list[Example]] = {}
+    for example in examples:
+        sources.setdefault(example.row.source, []).append(example)
+    return sources
 
 
 def fingerprint(examples: Iterable[Example]) -> str:
@@ -72,31 +112,71 @@ def fingerprint(examples: Iterable[Example]) -> str:
 
 def _columns_fingerprint(examples: Iterable[Example]) -> str:
     """Of which value stands under which name. `fingerprint` leaves that out, and stored runs hold it to its form."""
-    digest, plain = hashlib.sha256(), functools.cache(plain_name)
+    digest = hashlib.sha256()
     for example in examples:
-        cells = {plain(name): str(value) for name, value in example.row.columns.items()}
+        cells = {plain_name(name): str(value) for name, value in example.row.columns.items()}
         digest.update(json.dumps(cells, sort_keys=True).encode())
     return digest.hexdigest()
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=32)
 def _order(size: int, *seed: int) -> list[int]:
     """A shuffle by hash, which no library's next version can change."""
     return sorted(range(size), key=lambda at: hashlib.blake2b(repr((*seed, at)).encode(), digest_size=8).digest())
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python would search the rows for cycles again and again while they are being made, and they have none."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _labels(sources: Sequence[Source]) -> list[str]:
+    """Short, and with no folder of this machine in them. One source needs none."""
+    labels: list[str] = []
+    for source in sources if len(sources) > 1 else ():
+        name = source.task or source.hub or Path(str(source.path)).name
+        name += f" ({detail})" if (detail := source.sheet or source.name) else ""
+        labels.append(name if name not in labels else f"{name} #{len(labels) + 1}")
+    return labels or [""]
+
+
+@_without_collection()
 def read_splits(data: Data, needs: Needs, eval_limit: int) -> Splits:
-    return Splits(
-        read_rows(data.train, data, needs), read_rows(data.eval, data, needs) if data.eval and eval_limit else None
-    )
+    def read(sources: list[Source]) -> tuple[str, list[Row]]:
+        parts = [read_rows(source, data, needs, label) for source, label in zip(sources, _labels(sources))]
+        return ", ".join(name for name, _ in parts), [row for _, rows in parts for row in rows]
+
+    train = sources_of(data.train)
+    mixed = len(train) > 1 and any(source.weight for source in train)
+    weights = {label: source.weight or 1.0 for source, label in zip(train, _labels(train)) if mixed}
+    return Splits(read(train), read(sources_of(data.eval)) if data.eval and eval_limit else None, weights)
 
 
+def _fair_shares(sizes: Sequence[int], total: int) -> list[int]:
+    """As even as the sizes allow."""
+    shares = [0] * len(sizes)
+    for done, at in enumerate(sorted(range(len(sizes)), key=lambda at: sizes[at])):
+        shares[at] = min(sizes[at], (total - sum(shares)) // (len(sizes) - done))
+    return shares
+
+
+@_without_collection()
 def build_dataset(splits: Splits, prompter: Prompter, eval_limit: int) -> Dataset:
     source, rows = splits.train
     train = _tokenise(source, rows, prompter)
     if splits.eval:
         source, rows = splits.eval
-        held_out = _tokenise(source, [rows[at] for at in sorted(_order(len(rows))[:eval_limit])], prompter)
+        parts = [list(part) for _, part in itertools.groupby(rows, key=lambda row: row.source)]
+        shares = _fair_shares([len(part) for part in parts], eval_limit)
+        rows = [part[at] for part, share in zip(parts, shares) for at in sorted(_order(len(part))[:share])]
+        held_out = _tokenise(source, rows, prompter)
         seen = frozenset(example.id for example in train)
         if overlap := [example.row.where for example in held_out if example.id in seen]:
             log.warning(
@@ -106,17 +186,25 @@ def build_dataset(splits: Splits, prompter: Prompter, eval_limit: int) -> Datase
                 if len(overlap) == len(held_out)
                 else "",
             )
-        return Dataset(train, held_out, seen)
+        return Dataset(train, held_out, seen, splits.weights)
     if not eval_limit:
-        return Dataset(train, [])
+        return Dataset(train, [], weights=splits.weights)
     # By prompt, so that no copy of a held-out question stays in training.
-    distinct = {example.id: example for example in train}
+    ids = [example.id for example in train]
+    distinct = dict(zip(ids, train))
     if len(distinct) < 2:
         raise InputError(f"{source} has one distinct prompt, so none can be held out. Add rows, or set eval.limit=0.")
-    keys = list(distinct)
-    chosen = {keys[at] for at in _order(len(keys))[: min(eval_limit, max(1, len(keys) // 5))]}
-    kept = [example for example in train if example.id not in chosen]
-    return Dataset(kept, [distinct[key] for key in keys if key in chosen])
+    keys: dict[str, list[str]] = {}
+    for key, example in distinct.items():
+        keys.setdefault(example.row.source, []).append(key)
+    fifths = [max(len(part) > 1, len(part) // 5) for part in keys.values()]
+    chosen = {
+        part[at]
+        for part, share in zip(keys.values(), _fair_shares(fifths, eval_limit))
+        for at in _order(len(part))[:share]
+    }
+    kept = [example for example, key in zip(train, ids) if key not in chosen]
+    return Dataset(kept, [example for key, example in distinct.items() if key in chosen], weights=splits.weights)
 
 
 def unseen_examples(splits: Splits, dataset: Dataset, prompter: Prompter, seen: Set[str], count: int) -> list[Example]:
@@ -133,21 +221,38 @@ def unseen_examples(splits: Splits, dataset: Dataset, prompter: Prompter, seen: 
 
 
 def _tokenise(source: str, rows: list[Row], prompter: Prompter) -> list[Example]:
-    examples, problems, limit = [], [], prompter.data.max_prompt_tokens
-    for start in range(0, len(rows), 1000):
-        rendered = []
-        for row in rows[start : start + 1000]:
-            try:
-                rendered.append((row, prompter.render(row.prompt)))
-            except InputError as error:
-                problems.append(f"{row.where}: {error}")
+    examples: list[Example] = []
+    problems: list[str] = []
+    limit = prompter.data.max_prompt_tokens
+
+    def where(row: Row) -> str:
+        return f"{row.source}, {row.where}" if row.source else row.where
+
+    def render(batch: list[Row]) -> list[tuple[Row, str]]:
+        try:
+            return list(zip(batch, prompter.render_rows(batch)))
+        except InputError as error:
+            if len(batch) > 1:
+                return [pair for row in batch for pair in render([row])]
+            problems.append(f"{where(batch[0])}: {error}")
+            return []
+
+    def tokenise(rendered: list[tuple[Row, str]]) -> None:
         for (row, text), tokens in zip(rendered, prompter.encode([text for _, text in rendered]) if rendered else ()):
             if 0 < len(tokens) <= limit:
                 examples.append(Example(row, array("i", tokens), opened_thinking(text)))
             else:
                 problems.append(
-                    f"{row.where}: the prompt is {len(tokens):,} tokens with its template, "
+                    f"{where(row)}: the prompt is {len(tokens):,} tokens with its template, "
                     f"and data.max_prompt_tokens is {limit}"
                 )
+
+    with ThreadPoolExecutor(1) as pool:  # the tokenizer works on one batch while Python renders the next
+        busy = pool.submit(tokenise, [])
+        for start in with_progress(range(0, len(rows), BATCH), f"Tokenising {source}", len(rows), BATCH):
+            rendered = render(rows[start : start + BATCH])
+            busy.result()
+            busy = pool.submit(tokenise, rendered)
+        busy.result()
     report(source, problems, prompter.data, len(examples))
     return examples

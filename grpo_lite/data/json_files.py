@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from grpo_lite.base.errors import InputError
+from grpo_lite.base.progress import with_progress
 from grpo_lite.data.records import MAX_DEPTH, Records
 
 _SPACE = re.compile(r"\s*")
@@ -25,7 +26,7 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_no_repeats, strict=False)
 
 
-def read_json(text: str, source: str) -> Records:
+def read_json(text: str, source: str, columns: Sequence[str] | None = None) -> Records:
     records = Records(source)
     lines = text.split("\n")  # not splitlines: U+2028 may stand inside a string
     filled = [(number, line) for number, raw in enumerate(lines, 1) if (line := raw.strip().lstrip("\ufeff"))]
@@ -33,10 +34,14 @@ def read_json(text: str, source: str) -> Records:
     by_line = (by_line or all(line[0] + line[-1] == "{}" for _, line in filled[:2])) and not text.lstrip().startswith(
         "["
     )
-    values = list(_by_line(filled, records) if by_line else _by_value(text, source))
+    by_line = by_line or bool(columns and len(filled) > 1 and all(line[0] + line[-1] == "[]" for _, line in filled[:2]))
+    parsed = _by_line(filled, records) if by_line else _by_value(text, source)
+    values = list(with_progress(parsed, f"Reading {source}", len(filled)))
     if len(values) == 1 and isinstance(values[0][1], dict):
         values = _unwrap(*values[0])
     for where, value in values:
+        if columns and isinstance(value, list) and len(value) == len(columns):
+            value = dict(zip(columns, value))
         if not isinstance(value, dict):
             records.problems.append(f'{where}: expected an object such as {{"question": ..., "answer": ...}}')
         elif _too_deep(value):
@@ -77,9 +82,18 @@ def _by_value(text: str, source: str) -> Iterator[tuple[str, Any]]:
 
 
 def _unwrap(where: str, value: dict[str, Any]) -> list[tuple[str, Any]]:
-    """`{"data": [rows]}` and `{"question": [...], "answer": [...]}` are tables too."""
+    """`{"data": [rows]}` and `{"question": [...], "answer": [...]}` are tables too, as is what pandas writes."""
+    if value.keys() >= {"columns", "data"} and all(isinstance(value[key], list) for key in ("columns", "data")):
+        cells = [row for row in value["data"] if isinstance(row, list)]
+        value = {"data": [dict(zip(map(str, value["columns"]), row)) for row in cells] or value["data"]}
+    elif value and all(isinstance(inner, dict) and inner for inner in value.values()):
+        numbered = all(key.isdecimal() for key in value)
+        index = dict.fromkeys(key for inner in value.values() for key in inner)
+        if numbered or all(key.isdecimal() for key in index):
+            by_column = [{name: column.get(key) for name, column in value.items()} for key in index]
+            return [(f"row {number}", row) for number, row in enumerate(value.values() if numbered else by_column, 1)]
     lists = [item for item in value.values() if isinstance(item, list) and item]
-    tables = [item for item in lists if isinstance(item[0], dict) and "role" not in item[0]]
+    tables = [item for item in lists if isinstance(item[0], dict) and not {"role", "from", "function"} & item[0].keys()]
     if len(tables) == 1:
         rows = tables[0]
     elif len(lists) == len(value) and len(set(map(len, lists))) == 1 and not isinstance(lists[0][0], dict):
@@ -90,8 +104,10 @@ def _unwrap(where: str, value: dict[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
+    level = [child for child in value.values() if type(child) in (dict, list)]
+    if not level:
+        return False
+    for _ in range(MAX_DEPTH - 1):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
         if not (level := [child for child in children if isinstance(child, dict | list)]):
             return False

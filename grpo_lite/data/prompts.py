@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,8 +13,8 @@ from typing import Any
 import jinja2
 
 from grpo_lite.base.errors import InputError, brief
-from grpo_lite.data.rows import Messages
-from grpo_lite.recipe.schema import Data
+from grpo_lite.data.rows import Messages, Row
+from grpo_lite.recipe.schema import RESERVED_VARIABLES, Data
 
 
 @dataclass(frozen=True)
@@ -57,23 +58,38 @@ class Prompter:
             if token in added and added[token].special
         }
 
-    def messages(self, prompt: str | Messages) -> Messages:
+    def messages(self, prompt: str | Messages, templated: bool = False) -> Messages:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [dict(m) for m in prompt]
         asked = next((message for message in reversed(messages) if message["role"] == "user"), None)
-        if self.data.template and asked:
+        if self.data.template and asked and not templated:
             asked["content"] = self.data.template.replace("{prompt}", asked["content"])
         if self.data.system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.data.system})
         return messages
 
-    def render(self, prompt: str | Messages) -> str:
-        messages = self.messages(prompt)
+    def render_row(self, row: Row) -> str:
+        return self.render(row.prompt, row.variables, row.templated)
+
+    def render_rows(self, rows: Sequence[Row]) -> list[str]:
+        """Several at once, which is much faster where they are alike."""
+        conversations = [self.messages(row.prompt, row.templated) for row in rows]
+        if (
+            self.chats
+            and rows
+            and not any(row.variables or x[-1]["role"] == "assistant" for row, x in zip(rows, conversations))
+        ):
+            return self.apply_template(conversations, add_generation_prompt=True)
+        return [self.render_row(row) for row in rows]
+
+    def render(self, prompt: str | Messages, variables: dict[str, Any] | None = None, templated: bool = False) -> str:
+        messages = self.messages(prompt, templated)
         if not self.chats:
             return "\n\n".join(message["content"] for message in messages)
         begun = messages[-1]["role"] == "assistant"  # the row starts the answer for the model
-        return self.apply_template(messages, add_generation_prompt=not begun, continue_final_message=begun)
+        options = {name: value for name, value in (variables or {}).items() if name not in RESERVED_VARIABLES}
+        return self.apply_template(messages, **options, add_generation_prompt=not begun, continue_final_message=begun)
 
-    def apply_template(self, messages: Messages, **options: Any) -> str:
+    def apply_template(self, messages: Messages | list[Messages], **options: Any) -> Any:
         options = self.data.chat_template_kwargs | options
         try:
             return self.tokenizer.apply_chat_template(
@@ -87,11 +103,36 @@ class Prompter:
 
     def encode(self, rendered: Sequence[str]) -> list[list[int]]:
         """Exactly one BOS where the model uses one: a chat template writes its own, plain text gets the tokenizer's."""
-        rows = self.tokenizer(list(rendered), add_special_tokens=False, verbose=False)["input_ids"]
+        rows = self._tokenise(list(rendered))
         bos = self.tokenizer.bos_token_id
         if self.chats or bos is None or self.tokenizer("a")["input_ids"][0] != bos:
             return rows
         return [row if row[:1] == [bos] else [bos, *row] for row in rows]
+
+    def _tokenise(self, texts: list[str]) -> list[list[int]]:
+        first = self.tokenizer(texts[:1], add_special_tokens=False, verbose=False)["input_ids"]
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if len(texts) < 2 or backend is None:
+            return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        # No token reaches across a special one, so what all texts have before the last such is tokenised once.
+        common = os.path.commonprefix(texts)  # noqa: RUF071 - texts, not paths
+        cut = max(0, *(common.rfind(text) for text in self._dividers), 0)
+        head = backend.encode(common[:cut], add_special_tokens=False).ids
+        rows = [
+            head + x.ids for x in backend.encode_batch_fast([text[cut:] for text in texts], add_special_tokens=False)
+        ]
+        return (
+            rows if rows[:1] == first else self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        )
+
+    @functools.cached_property
+    def _dividers(self) -> list[str]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        return [
+            token.content
+            for token in added
+            if token.special and not (token.lstrip or token.single_word or token.normalized)
+        ]
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Drops only stop, pad and unknown ids: the tags that rewards look for may be special tokens."""

@@ -1,5 +1,6 @@
 """What every reader returns, and the limits that they share."""
 
+import functools
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ class Records:
     delimiter: str | None = None
 
 
+@functools.lru_cache(maxsize=4096)
 def plain_name(column: str) -> str:
     """` Final Answer ` and `final_answer` are the same column."""
     return re.sub(r"[\s_-]+", "_", column.strip(" \t\n\xa0\ufeff\u200b").casefold())

@@ -1,6 +1,6 @@
 """From stored records to rows with a prompt and an answer. No row is cut or dropped in silence."""
 
-import calendar
+import contextlib
 import json
 import logging
 import re
@@ -8,28 +8,35 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_lite.base.errors import InputError, brief, suggest
+from grpo_lite.base.errors import InputError
+from grpo_lite.base.progress import with_progress
 from grpo_lite.base.text import as_text
-from grpo_lite.data.records import MAX_CELL, MAX_ROWS, Records, plain_name
-from grpo_lite.data.sources import PROMPT_NAMES, read_source
+from grpo_lite.data import first_reading
+from grpo_lite.data.cells import BadRow, cell, checked
+from grpo_lite.data.columns import Columns, find_columns
+from grpo_lite.data.golds import GoldReader, decimal_mark
+from grpo_lite.data.mapping import apply_map
+from grpo_lite.data.messages import Messages as Messages
+from grpo_lite.data.messages import read_prompt, template_variables
+from grpo_lite.data.options import Options, gold_letter, naming_of, read_options
+from grpo_lite.data.placeholders import fill
+from grpo_lite.data.records import Records
+from grpo_lite.data.sources import read_source
 from grpo_lite.recipe.schema import Data, Source
 
 log = logging.getLogger(__name__)
 
-Messages = list[dict[str, str]]
 
-# What spreadsheets leave in a cell. Each holds a number, which is not the answer.
-_ERROR_VALUE = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)|Err:\d{3}")
-_ACCOUNTING = re.compile(r"[$€£]? *\([$€£]?[\d.,]+\)|[$€£]?[\d.,]+ ?[-−]")
-_DATE = re.compile(r"\d\d?[-. ]{1,2}(MONTH)|(MONTH)[- ]\d\d".replace("MONTH", "|".join(calendar.month_abbr[1:])))
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Row:
     where: str
     prompt: str | Messages
     answer: str | None
     columns: dict[str, Any]  # as stored, under both their own and their plain names
+    golds: tuple[str, ...] | None = None  # if the answer is a list, of which any item counts
+    variables: dict[str, Any] | None = None  # for the chat template
+    templated: bool = False  # `data.template` takes columns, and has been applied
+    source: str = ""
 
     @property
     def prompt_text(self) -> str:
@@ -43,49 +50,137 @@ class Needs:
     columns: Sequence[str] = ()
     numeric: bool = False
     problem_with: Callable[[Row], str | None] = lambda row: None
+    symbolic: bool = False
+    first_reading: bool = False  # read as runs of formats 1 and 2 did
 
 
-class _BadRow(Exception):
-    pass
-
-
-def read_rows(source: Source, data: Data, needs: Needs) -> tuple[str, list[Row]]:
+def read_rows(source: Source, data: Data, needs: Needs, label: str = "") -> tuple[str, list[Row]]:
     """The source's name, and its rows."""
-    records = read_source(source, data)
-    if len(records.rows) > MAX_ROWS:
-        raise InputError(f"{records.source} is over the limit of {MAX_ROWS:,} rows. Use a part of it.")
+    records = read_source(source, data, needs.first_reading)
+    if data.map:
+        apply_map(records, data.map)
     if not records.rows:
         report(records.source, records.problems, data, kept=0)
-    names = {name: plain_name(name) for name in dict.fromkeys(name for _, row in records.rows for name in row)}
-    prompt = _find_column(records, names, "data.prompt", [data.prompt] if data.prompt else PROMPT_NAMES)
-    answer = None
-    if data.answer or "answer" in needs.columns or "answer" in names.values():
-        answer = _find_column(records, names, "data.answer", [data.answer or "answer"])
-    for column in set(needs.columns) - {"answer"}:
-        _find_column(records, names, None, [column])
-
-    rows = []
-    for where, stored in records.rows:
-        columns = {names[name]: value for name, value in stored.items()} | stored
+    reader, rows = _RowReader(records, source, data, needs), []
+    for where, stored in with_progress(records.rows, f"Checking {records.source}", len(records.rows)):
         try:
-            gold = _answer(_cell(columns, answer), records, data, needs) if answer else None
-            if gold is None and "answer" in needs.columns:
-                raise _BadRow(f"no answer in column '{answer}'")
-            row = Row(where, _prompt(_cell(columns, prompt), prompt), gold, columns)
+            row = reader.read(where, stored)
             if problem := needs.problem_with(row):
-                raise _BadRow(problem)
+                raise BadRow(problem)
+            row.source = label
             rows.append(row)
-        except _BadRow as error:
+        except BadRow as error:
             if any(value not in (None, "") for value in stored.values()):  # or it is just a blank row
                 records.problems.append(f"{where}: {error}")
     report(records.source, records.problems, data, len(rows))
     return records.source, rows
 
 
+class _RowReader:
+    def __init__(self, records: Records, source: Source, data: Data, needs: Needs) -> None:
+        self.data, self.needs, self.delimiter = data, needs, records.delimiter
+        self.found: Columns = find_columns(records, source, data, needs.columns, needs.first_reading)
+        self.all_plain = all(name == plain for name, plain in self.found.names.items()) and not self.found.aliases
+        self.has_variables = (
+            bool({"tools", "chat_template_kwargs"} & {*self.found.names.values()}) and not needs.first_reading
+        )
+        self.needs_answer = "answer" in needs.columns
+
+        golds = (self._gold_cell(self._columns(row)) for _, row in records.rows if needs.numeric)
+        decimal = decimal_mark(data.decimal, records.delimiter, golds)
+        self.golds = GoldReader(needs.numeric, needs.symbolic, decimal, data.list_answers == "whole")
+        if data.choices:
+            questions = []
+            for columns in (self._columns(row) for _, row in records.rows[:: 1 + len(records.rows) // 20_000]):
+                with contextlib.suppress(BadRow):
+                    questions.append((self._gold_cell(columns), read_options(columns, data.choices)))
+            self.naming = naming_of(questions, records.source)
+
+    def _columns(self, stored: dict[str, Any]) -> dict[str, Any]:
+        if self.all_plain:
+            return stored
+        columns = {self.found.names[name]: value for name, value in stored.items()} | stored
+        return columns | {name: columns.get(alias) for name, alias in self.found.aliases.items()}
+
+    def _gold_cell(self, columns: dict[str, Any]) -> Any:
+        return cell(columns, self.found.answer) if self.found.answer else None
+
+    def read(self, where: str, stored: dict[str, Any]) -> Row:
+        columns, found = self._columns(stored), self.found
+        row, gold = Row(where, "", None, columns), self._gold_cell(columns)
+        if found.prompt:
+            row.prompt = (first_reading.read_prompt if self.needs.first_reading else read_prompt)(
+                cell(columns, found.prompt)
+            )
+            if found.drops_reply and isinstance(row.prompt, list) and row.prompt[-1]["role"] == "assistant":
+                reply = row.prompt.pop()["content"]
+                gold = gold if found.answer else reply
+            if not row.prompt:
+                raise BadRow(f"no prompt in column '{found.prompt}'")
+
+        options = read_options(columns, self.data.choices) if self.data.choices else None
+        if options and as_text(gold):
+            row.answer = gold_letter(gold, options, self.naming)
+        elif self.needs.first_reading:
+            row.answer = first_reading.read_gold(gold, self.needs.numeric, self.data.decimal, self.delimiter)
+        elif isinstance(gold, dict) and gold and self.needs_answer:
+            key = "ground_truth" if "ground_truth" in gold else next(iter(gold))
+            raise BadRow(f"the answer is an object; name a part of it, as in data.answer={found.answer}.{key}")
+        else:
+            row.answer, row.golds = self.golds.read(gold)
+        if row.answer is None and self.needs_answer:
+            raise BadRow(
+                f"no answer in column '{found.answer}'"
+                if found.answer
+                else "the conversation has no last reply to be the answer"
+            )
+
+        if options or found.in_template or found.alpaca_input:
+            self._complete_question(row, options)
+        if self.data.system_column and (system := checked(as_text(cell(columns, self.data.system_column)))):
+            messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+            row.prompt = (
+                messages if messages[0]["role"] == "system" else [{"role": "system", "content": system}, *messages]
+            )
+        if self.has_variables:
+            row.variables = template_variables(columns)
+        return row
+
+    def _complete_question(self, row: Row, options: Options | None) -> None:
+        """With what other columns add to it. In a conversation, the question is the user's last message."""
+        found, asked = self.found, {"content": row.prompt}
+        if isinstance(row.prompt, list):
+            asked = next((message for message in reversed(row.prompt) if message["role"] == "user"), {"content": ""})
+        texts = {name: _cell_text(cell(row.columns, name)) for name in found.in_template}
+        places = [name for name in texts if options and name in ("choices", self.data.choices)]
+        question = str(asked["content"])
+        if found.alpaca_input and (given := _cell_text(row.columns.get("input"))):
+            question += f"\n\n{given}"
+        below = f"\n\n{options}" if options and not places else ""
+        if found.in_template:
+            texts |= dict.fromkeys(places, str(options)) | {"prompt": question + below}
+            question, row.templated = fill(str(self.data.template), texts.get), True
+        if not (found.in_template and "{prompt}" in str(self.data.template)):
+            question += below
+        asked["content"] = question
+        if isinstance(row.prompt, str):
+            row.prompt = question
+
+
+def _cell_text(value: Any) -> str:
+    return checked(value if isinstance(value, str | bytes) else as_text(value))
+
+
 def report(source: str, problems: list[str], data: Data, kept: int) -> None:
     """Stops at bad rows, or under `bad_rows: skip` warns of them."""
-    in_order = sorted(problems, key=lambda problem: int(problem.partition(":")[0].split()[-1]))
-    listing = "".join(f"\n  {problem}" for problem in in_order[:10]) + "\n  ..." * (len(problems) > 10)
+
+    def place(problem: str) -> tuple[str, int]:
+        where = re.match(r"(.*?)(?:line|row) (\d+):", problem)
+        return (where[1], int(where[2])) if where else ("", 0)
+
+    listing = "".join(f"\n  {problem}" for problem in sorted(problems, key=place)[:10]) + "\n  ..." * (
+        len(problems) > 10
+    )
     count = f"{len(problems):,} bad row{'s' * (len(problems) > 1)}"
     if problems and (data.bad_rows == "error" or not kept):
         fix = "Correct them, or set data.bad_rows=skip to train without them."
@@ -96,64 +191,3 @@ def report(source: str, problems: list[str], data: Data, kept: int) -> None:
         raise InputError(f"{source} has no rows.")
     if problems:
         log.warning("Leaving out %s of %s:%s", count, source, listing)
-
-
-def _find_column(records: Records, names: dict[str, str], setting: str | None, wanted: Sequence[str]) -> str:
-    for name in wanted:
-        if plain_name(name) in names.values():
-            return name
-    fix = f"Set {setting} to the right one." if setting else "A reward needs it."
-    hint = suggest(wanted[0], names).replace("Choose from", "Its columns are")
-    raise InputError(f"{records.source} has no column {' or '.join(map(repr, wanted))}. {brief(hint)} {fix}")
-
-
-def _cell(columns: dict[str, Any], name: str) -> Any:
-    return columns[name] if name in columns else columns.get(plain_name(name))
-
-
-def _checked(text: str) -> str:
-    if len(text) > MAX_CELL:
-        raise _BadRow(f"a cell is over the limit of {MAX_CELL:,} characters")
-    if not text.isascii() and re.search("[\ud800-\udfff]", text):
-        raise _BadRow("the text holds half of a UTF-16 surrogate pair")
-    return text
-
-
-def _prompt(value: Any, column: str) -> str | Messages:
-    if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content)"', value):  # messages in a CSV cell
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise _BadRow("the prompt looks like chat messages, but is not valid JSON") from None
-    if isinstance(value, list | dict):
-        if not value or not all(
-            isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)
-            for item in value
-        ):
-            raise _BadRow('chat messages should be a list of {"role": text, "content": text}')
-        return [{"role": _checked(item["role"]), "content": _checked(item["content"])} for item in value]
-    if not (text := as_text(value)):
-        raise _BadRow(f"no prompt in column '{column}'")
-    return _checked(value if isinstance(value, str) else text)
-
-
-def _answer(value: Any, records: Records, data: Data, needs: Needs) -> str | None:
-    if not (text := as_text(value)):
-        return None
-    if _ERROR_VALUE.fullmatch(text):
-        raise _BadRow(f"'{text}' is a spreadsheet's error value, not an answer")
-    if needs.numeric and _ACCOUNTING.fullmatch(text):
-        raise _BadRow(f"'{text}' may be a negative number; write it with a leading minus, or as the bare number")
-    if needs.numeric and _DATE.fullmatch(text):
-        raise _BadRow(f"'{text}' is a date, which a spreadsheet may have made of a fraction; format the column as text")
-    if not isinstance(value, str) or data.decimal == "point":
-        return _checked(text)
-    # Spreadsheets write semicolons exactly where the comma is the decimal mark.
-    guessing = data.decimal == "auto" and records.delimiter == ";" and needs.numeric
-    if guessing and re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", text):
-        raise _BadRow(f"'{text}' may be a decimal or a number of thousands; set data.decimal to point or comma")
-    if data.decimal == "comma" or guessing:
-        number = re.fullmatch(r"([-+]?(?:\d{1,3}(?:[. \xa0\u202f]\d{3})+|\d+))(?:,(\d+))?", text)
-        if number and (number[2] or not guessing):
-            return re.sub(r"[.\s]", "", number[1]) + (f".{number[2]}" if number[2] else "")
-    return _checked(text)

@@ -5,39 +5,56 @@ from pathlib import Path
 from typing import Any
 
 from grpo_lite.base.errors import InputError, brief, hub_hint, suggest
-from grpo_lite.base.text import read_text
+from grpo_lite.base.text import decode
+from grpo_lite.data import files
+from grpo_lite.data.columns import PROMPT_NAMES
 from grpo_lite.data.csv_files import read_csv
 from grpo_lite.data.json_files import read_json
+from grpo_lite.data.placeholders import placeholders
 from grpo_lite.data.records import MAX_BYTES, MAX_ROWS, Records, plain_name
+from grpo_lite.data.sheets import read_sheet
+from grpo_lite.data.tables import Layout
 from grpo_lite.data.tasks import TASKS
 from grpo_lite.recipe.schema import Data, Source
 
-PROMPT_NAMES = ("prompt", "question", "problem")
-_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
-
-def read_source(source: Source, data: Data) -> Records:
+def read_source(source: Source, data: Data, first_reading: bool = False) -> Records:
+    """With `first_reading`, as runs of formats 1 and 2 did."""
     if source.task:
         return _numbered(f"the {source.task} task", TASKS[source.task]())
     if source.hub:
-        return _from_hub(source)
+        return _from_dataset(f"{source.hub} ({source.split or 'train'})", _from_hub(source), first_reading)
     path = Path(str(source.path))
-    suffix = path.suffix.lower()
-    if not path.exists():
-        raise InputError(
-            f"The data file {path} does not exist. In a recipe, paths are relative to the recipe's folder."
-        )
-    if path.is_dir():
-        return _from_folder(path, source.split)
-    if suffix == ".parquet":
-        return _from_parquet(path)
-    if suffix in (".jsonl", ".ndjson", ".json"):
-        return read_json(read_text(path, MAX_BYTES, data.encoding), str(path))
-    if suffix in (".csv", ".tsv", ".tab", ".txt"):
-        names = [plain_name(data.prompt)] if data.prompt else PROMPT_NAMES
-        return read_csv(read_text(path, MAX_BYTES, data.encoding), str(path), names, data.delimiter)
-    fix = "Save the sheet as CSV." if suffix in _SPREADSHEETS else "Use .jsonl, .json, .csv, .tsv or .parquet."
-    raise InputError(f"{path}: cannot read a '{suffix}' file. {fix}")
+    if files.is_saved_dataset(path):
+        return _from_dataset(str(path), _from_folder(path, source.split), first_reading)
+    found, whole, size = files.files_of(path, source.split), Records(str(path)), 0
+    for file in found:
+        raw, kind = files.read_bytes(file, MAX_BYTES)
+        part = _from_file(raw, kind, file, source, data, first_reading)
+        prefix, size = "" if found == [path] else f"{file.name}, ", size + len(raw)
+        whole.rows += [(prefix + where, row) for where, row in part.rows] if prefix else part.rows
+        whole.problems += [prefix + problem for problem in part.problems]
+        whole.delimiter = ";" if whole.delimiter == ";" else part.delimiter
+        _check_size(path, len(whole.rows), size)
+    return whole
+
+
+def _from_file(raw: bytes, kind: str, path: Path, source: Source, data: Data, first_reading: bool) -> Records:
+    asked = source.prompt or data.prompt
+    usual = PROMPT_NAMES[:3] if first_reading else (*PROMPT_NAMES, *placeholders(data.template or ""))
+    layout = Layout([plain_name(name) for name in ([asked, asked.partition(".")[0]] if asked else usual)], data.columns)
+    if kind == ".parquet":
+        return _from_parquet(raw, path, first_reading)
+    if kind in files.JSON:
+        return read_json(decode(raw, path, data.encoding), str(path), data.columns)
+    if kind in files.DELIMITED:
+        return read_csv(decode(raw, path, data.encoding), str(path), layout, data.delimiter, not first_reading)
+    if kind in files.SHEETS:
+        return read_sheet(raw, str(path), source.sheet, layout)
+    fix = (
+        "Save the sheet as .xlsx." if kind == ".numbers" else "Use .jsonl, .json, .csv, .tsv, .xlsx, .ods or .parquet."
+    )
+    raise InputError(f"{path}: cannot read a '{kind or path.suffix}' file. {fix}")
 
 
 def _numbered(source: str, rows: Iterable[dict[str, Any]]) -> Records:
@@ -52,49 +69,60 @@ def _check_size(source: object, rows: int, size: int) -> None:
         )
 
 
-def _from_parquet(path: Path) -> Records:
+def _to_rows(table: Any, first_reading: bool) -> list[dict[str, Any]]:
+    """Of an Arrow table. A 32-bit 0.1 is read as it is printed, and not as 0.10000000149."""
+    import pyarrow
+
+    for at, field in enumerate(() if first_reading else table.schema):
+        if pyarrow.types.is_float32(field.type):
+            table = table.set_column(at, field.name, table.column(at).cast("string").cast("float64"))
+    return table.to_pylist()
+
+
+def _from_parquet(raw: bytes, path: Path, first_reading: bool) -> Records:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw)) as file:
             groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
             _check_size(path, file.metadata.num_rows, sum(group.total_byte_size for group in groups))
             rows, size = [], 0
             for batch in file.iter_batches(batch_size=256):  # repeated values are stored once, so count again
                 size += batch.nbytes
                 _check_size(path, file.metadata.num_rows, size)
-                rows += batch.to_pylist()
+                rows += _to_rows(batch, first_reading)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a readable Parquet file ({brief(error, 150)}).") from error
     return _numbered(str(path), rows)
 
 
-def _from_folder(path: Path, split: str | None) -> Records:
+def _from_folder(path: Path, split: str | None) -> Any:
     import datasets
 
     try:
         loaded = datasets.load_from_disk(str(path))
     except Exception as error:
-        raise InputError(f"{path} is a folder, but not one written by `save_to_disk`. Name a file in it.") from error
+        raise InputError(
+            f"{path} looks like the work of `save_to_disk`, but cannot be loaded. Save it again."
+        ) from error
     if isinstance(loaded, datasets.DatasetDict):
         if (split := split or "train") not in loaded:
             raise InputError(f"{path} has no split '{split}'. {suggest(split, loaded)}")
         loaded = loaded[split]
-    return _from_dataset(str(path), loaded)
+    return loaded
 
 
-def _from_hub(source: Source) -> Records:
+def _from_hub(source: Source) -> Any:
     import datasets
 
     try:
-        loaded = datasets.load_dataset(source.hub, source.name, split=source.split or "train")
+        return datasets.load_dataset(source.hub, source.name, split=source.split or "train")
     except Exception as error:
         hint = hub_hint("Check its name, configuration and split, and the network; or give a file instead.")
         raise InputError(f"Cannot load the data set '{source.hub}'. {hint} ({brief(error, 200)})") from error
-    return _from_dataset(f"{source.hub} ({source.split or 'train'})", loaded)
 
 
-def _from_dataset(name: str, dataset: Any) -> Records:
+def _from_dataset(name: str, dataset: Any, first_reading: bool) -> Records:
     _check_size(name, len(dataset), dataset.data.nbytes)
-    return _numbered(name, dataset.to_list())
+    return _numbered(name, dataset.to_list() if first_reading else _to_rows(dataset.with_format("arrow")[:], False))

@@ -15,7 +15,7 @@ from grpo_lite.base.errors import InputError, brief, suggest
 from grpo_lite.base.text import read_text
 from grpo_lite.recipe import stored, strict_yaml
 from grpo_lite.recipe.environment import PLACEHOLDER
-from grpo_lite.recipe.schema import Recipe, Section
+from grpo_lite.recipe.schema import ONE, SEVERAL, Recipe, Section
 from grpo_lite.recipe.values import flatten
 
 MAX_BYTES = 2**20
@@ -50,6 +50,8 @@ def recipe_from(settings: dict[str, Any], folder: Path, overrides: Sequence[str]
     _anchor_paths(raw, folder)
     for override in overrides or ():
         _apply(raw, override)
+        if override.partition("=")[0].strip() == "train.steps":  # the later way to give the length holds
+            raw["train"].pop("epochs", None)
     _anchor_paths(raw, Path.cwd())
     for key, value in flatten(raw):
         if isinstance(value, str) and PLACEHOLDER.search(value) and not re.match(r"rewards\.\d+\.args\.", key):
@@ -95,8 +97,12 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
     anchor(raw.get("model"), "chat_template")
     if isinstance(data := raw.get("data"), dict):
         for split in ("train", "eval"):
+            if isinstance(data.get(split), list):
+                data[split] = [{"path": item} if isinstance(item, str) else item for item in data[split]]
             anchor(data, split)
-            anchor(data.get(split), "path")
+            for source in data[split] if isinstance(data.get(split), list) else [data.get(split)]:
+                anchor(source, "path")
+        anchor(data, "map")
     if isinstance(evaluation := raw.get("eval"), dict) and ".py:" in str(evaluation.get("metric")):
         anchor(evaluation, "metric")
     if isinstance(raw.get("rewards"), list):
@@ -138,8 +144,9 @@ def _apply(raw: dict[str, Any], override: str) -> None:
 
 
 def section_of(annotation: Any) -> type[Section] | None:
-    kinds = (annotation, *typing.get_args(annotation))
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(section_of, typing.get_args(annotation))), None)
 
 
 def _section_at(parts: Sequence[str | int]) -> type[Section] | None:
@@ -158,7 +165,7 @@ def _all_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[str
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
-    *parents, last = problem["loc"] or ("recipe",)
+    *parents, last = [part for part in problem["loc"] if part not in (ONE, SEVERAL)] or ("recipe",)
     dotted = ".".join(map(str, (*parents, last)))
     if problem["type"] == "extra_forbidden":
         prefix = dotted.removesuffix(str(last))
@@ -170,6 +177,10 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"The recipe needs '{dotted}'."
     if dotted.startswith("lora.targets"):
         return "lora.targets: should be all-linear, or a list of layer names such as [q_proj, v_proj]."
+    if dotted.startswith("data.choices"):
+        return "data.choices: should be a column's name, or a list of such names."
+    if dotted == "data.map":
+        return "data.map: should be file.py:function."
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if problem["type"] == "float_parsing":
         message = "should be a number, such as 0.0003 or 3e-4"

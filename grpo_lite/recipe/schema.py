@@ -1,9 +1,10 @@
 """Every recipe key, with its type, default and meaning. docs/recipe-reference.md is generated from this file."""
 
+import math
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
 
 from grpo_lite.base.choices import GB
 
@@ -57,11 +58,17 @@ class Lora(Section):
 
 
 class Source(Section):
-    path: str | None = key(None, "A JSONL, JSON, CSV, TSV or Parquet file, or a saved `datasets` folder.")
+    path: str | None = key(
+        None, "A file of any [format](data.md#sources), a pattern such as `shards/*.parquet`, or a folder."
+    )
     hub: str | None = key(None, "A Hub data set.")
     name: str | None = key(None, "Its configuration.")
-    split: str | None = key(None, "The split of a Hub or saved data set; `train` if absent.")
+    split: str | None = key(None, "The split of a Hub data set or of a folder; `train` if absent.")
     task: Literal["arithmetic", "countdown"] | None = key(None, "A generated task.")
+    sheet: str | None = key(None, "The sheet of a spreadsheet. If absent: the first that has a prompt column.")
+    weight: float | None = key(None, "Its share of the prompts, beside other sources; 1 if only others have one.", gt=0)
+    prompt: str | None = key(None, "As `data.prompt`, for this source.")
+    answer: str | None = key(None, "As `data.answer`, for this source.")
 
     @model_validator(mode="before")
     @classmethod
@@ -75,13 +82,42 @@ class Source(Section):
         return self
 
 
+ONE, SEVERAL = "one source", "several sources"  # pydantic puts these into the place of an error
+Sources = Annotated[
+    Annotated[Source, Tag(ONE)] | Annotated[list[Source], Field(min_length=1), Tag(SEVERAL)],
+    Discriminator(lambda value: SEVERAL if isinstance(value, list) else ONE),
+]
+
+
+def sources_of(setting: Source | list[Source]) -> list[Source]:
+    return setting if isinstance(setting, list) else [setting]
+
+
 class Data(Section):
-    train: Source = key(..., "A path, or a mapping with the keys under *Data sources*.")
-    eval: Source | None = key(None, "The same. If absent, up to a fifth of `train` is held out, by a fixed seed.")
-    prompt: str | None = key(None, "Column of text or chat messages. If absent: `prompt`, `question` or `problem`.")
-    answer: str | None = key(None, "Column of gold answers. If absent: `answer`, where there is one.")
+    train: Sources = key(..., "A path, a mapping with the keys under *Data sources*, or a list of those.")
+    eval: Sources | None = key(None, "The same. If absent, up to a fifth of `train` is held out, by a fixed seed.")
+    prompt: str | None = key(
+        None, "Column of text or chat messages. If absent: the first of the [usual ones](data.md#columns)."
+    )
+    answer: str | None = key(None, "Column of gold answers; dots reach into objects. If absent: the usual one, if any.")
+    choices: str | list[str] | None = key(
+        None, "A column with a list of options, or a list of columns. They are shown with letters."
+    )
+    columns: list[str] | None = key(None, "The names of the columns, for a file with no header.", min_length=1)
+    map: str | None = key(None, "`file.py:function`, from a row to a row, or to None to drop it.", pattern=r"\.py:\w+$")
+    list_answers: Literal["any", "whole"] = key(
+        "any", "Whether any item of a gold list counts, or the list is the answer."
+    )
+    last_reply: Literal["auto", "continue", "drop"] = key(
+        "auto",
+        "Of a prompt that ends with the assistant's message. `auto` drops it where the prompt column is found "
+        "under the name `messages` or `conversations`.",
+    )
+    system_column: str | None = key(None, "Column of system prompts.")
     system: str | None = key(None, "System prompt, for rows that have none.")
-    template: str | None = key(None, "Text around each prompt, with `{prompt}` where it goes.")
+    template: str | None = key(
+        None, "Text around each prompt, with `{prompt}` where it goes, and `{column}` for any column but the gold one."
+    )
     chat: bool = key(True, "Use the model's chat template if it has one; `false` sends plain text.")
     chat_template_kwargs: dict[str, Any] = key({}, "Variables for the chat template: `{enable_thinking: false}`.")
     max_prompt_tokens: int = key(256, "Limit on a rendered prompt. Prompts are never cut.", ge=1)
@@ -103,8 +139,8 @@ class Data(Section):
     @field_validator("template")
     @classmethod
     def _has_a_place(cls, value: str | None) -> str | None:
-        if value is not None and "{prompt}" not in value:
-            raise ValueError("must contain {prompt}, where the row's prompt goes")
+        if value is not None and not re.search(r"\{[^\W\d][\w .-]*\}", value):
+            raise ValueError("must contain {prompt}, where the row's prompt goes, or the name of a column in braces")
         return value
 
 
@@ -165,6 +201,7 @@ class Loss(Section):
 
 class Train(Section):
     steps: int = key(300, "A step is one rollout and its updates.", ge=1)
+    epochs: float | None = key(None, "The length as passes over the training rows. It replaces `steps`.", gt=0)
     prompts_per_step: int = key(4, "Groups per step, over all processes.", ge=1, le=100_000)
     updates_per_rollout: int = key(1, "Optimizer steps on each rollout; clipping acts from the second.", ge=1)
     learning_rate: float = key(3e-5, "AdamW's peak learning rate.", gt=0)
@@ -237,6 +274,13 @@ class Recipe(Section):
     train: Train = Train()
     eval: Eval = Eval()
     runtime: Runtime = Runtime()
+
+    def with_length(self, rows: int) -> Self:
+        """Internal. With `train.steps` worked out from `train.epochs`."""
+        if not self.train.epochs:
+            return self
+        steps = math.ceil(round(self.train.epochs * rows / self.train.prompts_per_step, 6)) or 1
+        return self.model_copy(update={"train": self.train.model_copy(update={"steps": steps})})
 
     def with_model(self, **changes: Any) -> Self:
         """Internal."""

@@ -40,7 +40,11 @@ def shareable(recipe: Recipe) -> dict[str, Any]:
     settings = recipe.model_dump(mode="json", exclude_none=True)
     data = settings["data"]
     paths = [*((settings["model"], key) for key in ("name", "adapter", "chat_template")), (settings["eval"], "metric")]
-    paths += [(data.get(split, {}), key) for split in ("train", "eval") for key in ("path", "hub")]
+    for sources in (data["train"], data.get("eval", [])):
+        paths += [
+            (source, key) for source in (sources if isinstance(sources, list) else [sources]) for key in ("path", "hub")
+        ]
+    paths.append((data, "map"))
     for reward in settings["rewards"]:
         paths += [(reward, "name"), (reward["args"], "model")]
         if ".py:" in reward["name"]:

@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 ADDED_IN_FORMAT = {
     **dict.fromkeys(("model.head", "eval.metric", "eval.full_marks"), 2),
     **dict.fromkeys(("model.chat_template", "data.chat_template_kwargs", "rollout.min_p", "rollout.stop"), 3),
+    **dict.fromkeys(("data.choices", "data.columns", "data.map", "data.list_answers", "data.last_reply"), 3),
+    **dict.fromkeys(("data.system_column", "train.epochs"), 3),
 }
 
 

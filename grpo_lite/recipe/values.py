@@ -1,6 +1,7 @@
 """Walking a recipe's nested values."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,7 +31,8 @@ def file_of(value: str) -> str:
 
 def local_paths(settings: dict[str, Any]) -> dict[str, str]:
     """The keys of a dumped recipe that name something on this machine, with their values."""
-    keys = ["model.name", "model.adapter", "data.train.path", "data.eval.path", "eval.metric"]
+    keys = ["model.name", "model.adapter", "data.map", "eval.metric"]
+    keys += [key for key, _ in flatten(settings) if re.fullmatch(r"data\.(train|eval)(\.\d+)?\.path", key)]
     for at, reward in enumerate(settings["rewards"]):
         keys.append(f"rewards.{at}.args.model" if reward["name"] == "reward_model" else f"rewards.{at}.name")
     values = dict(flatten(settings))

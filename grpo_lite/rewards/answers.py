@@ -1,35 +1,32 @@
 """Finding the final answer in a completion, in time linear in its length. docs/rewards.md states the rule."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, Literal, TypeVar
 
 from grpo_lite.base.text import as_text
+from grpo_lite.rewards.numbers import last_number, only_number
 
 T = TypeVar("T")
 Marker = Literal["any", "hash", "boxed", "tag"]
 
 MAX_ANSWER = 1000  # characters inside a marker
-MAX_DIGITS = 200
 
 _OPENING = re.compile(r"\\(?:boxed|fbox) ?\{|<answer>|(?<!#)#{3,}+")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_HASH_LINE = re.compile(r"\s{0,20}+(?:(?:the )?(?:final )?answer(?: is)?:? ?)?((?:(?!###|</answer>)[^\n])*+)", re.I)
-# Markdown headings use hashes too: "#### Step 1" and "### 2. Add them" are not answers.
-_STARTS_WITH_NUMBER = re.compile(r"(?![ *]*+\d++[.):] ++\**+[^\W\d])[-+−–$€£¥*\\( .]{0,8}+(?:\d|[dt]?frac)")
-_NUMBER = re.compile(
-    r"""
-    (?P<minus>(?<![\w)])[-−–])? (?:\\?[$€£¥](?P<minus_after>[-−–])?)?
-    (?: (?P<whole>\d++\ ?)? \\[dt]?frac\{(?P<top>-?\d++(?:\.\d++)?)\}\{(?P<bottom>\d++(?:\.\d++)?)\}
-      | (?P<mixed>\d++)\ (?P<mixed_top>\d++)/(?P<mixed_bottom>\d++)
-      | (?P<plain>\d++(?:(?:,|\{,\}|\\,|,\\!|[\xa0\u202f\u2009])\d{3}(?!\d))*+(?:\.\d++)? | (?<![\w.])\.\d++)
-        (?P<exponent>[eE][-+]?\d++)? (?:\ ?/\ ?(?P<divisor>\d++(?:\.\d++)?))?
-    )""",
-    re.VERBOSE,
+_HASH_LINE = re.compile(r"\s{0,20}+((?:the )?(?:final )?answer\b(?: is)?:? ?)?((?:(?!###|</answer>)[^\n])*+)", re.I)
+_STARTS_WITH_NUMBER = re.compile(r"[-+−–$€£¥*\\( .]{0,8}+(?:\d|[dt]?frac)")
+_NUMBERED_HEADING = re.compile(r"[ *]*+(?:\d++[.):] ++\**+[^\s\d]|(?:step|part|case|method) \d)", re.I)
+_HEADING = re.compile(r"^#{2,6} (?:(?![ *]*+(?:the |final )?answer).*+(?=\n\s{0,20}+\S)|step \d.*+)", re.I | re.M)
+_TEXT_BELOW = re.compile(r"\n\s{0,20}+(?!</answer>)\S")
+_LATEX_WRAPPER = re.compile(r"\\(?:text|math)[a-z]{0,6}\{([^{}]*+)\}")
+_PLACEHOLDER = re.compile(
+    r"(?:[\s._?…{}<>\[\]]|\\(?:[,;: _]|q?quad|[lc]?dots|square|text|underline|(?:[hv]?phantom|hspace)\{[^{}]*+\})"
+    r"|your|final|answer|here)*+",
+    re.I,
 )
-_UNIT_POWER = re.compile(r"(?<=[a-zA-Z}])\^\{?[23]\}?|\^\{?\\circ\}?")
-_NOT_RATIONAL = re.compile(r"\^|\\(?:sqrt|pi|pm|[dt]?frac|log|ln)|[√π±]")
 
 
 def completion_text(completion: Any) -> str:
@@ -44,21 +41,21 @@ def after_thinking(text: str) -> str:
 
 
 def marked_answers(text: str, numeric: bool = False, marker: Marker = "any") -> list[str] | None:
-    """The contents of each `####`, `\\boxed{}` and `<answer>`. None if one is left open or is too long."""
+    """What each `####`, `\\boxed{}` and `<answer>` holds, if anything. None if one is left open or is too long."""
     found, at = [], 0
     while opening := _OPENING.search(text, at):
         start, kind = opening.end(), {"\\": "boxed", "<": "tag", "#": "hash"}[opening[0][0]]
         if kind == "hash":
             line = _HASH_LINE.match(text, start, start + MAX_ANSWER)
             assert line
-            content = _OPENING.split(line[1], maxsplit=1)[0]
-            wraps_another = content != line[1] and not any(map(str.isdigit, content))
-            if wraps_another or not (_STARTS_WITH_NUMBER.match(content) if numeric else len(opening[0]) > 3):
+            content = _OPENING.split(line[2], maxsplit=1)[0]
+            wraps_another = content != line[2] and not any(map(str.isdigit, content))
+            if wraps_another or not _is_answer_line(opening, line, content, numeric):
                 at = start
                 continue
-            at = line.start(1) + len(content)
+            at = line.start(2) + len(content)
         else:
-            end = _closing_brace(text, start) if kind == "boxed" else text.find("</answer>", start)
+            end = closing_brace(text, start) if kind == "boxed" else text.find("</answer>", start)
             if end < 0:
                 return None
             content, at = text[start:end], end
@@ -70,17 +67,40 @@ def marked_answers(text: str, numeric: bool = False, marker: Marker = "any") -> 
             nested = marked_answers(content, numeric) if kind == "tag" else []
             if nested is None or (not nested and len(content) > MAX_ANSWER):
                 return None
-            found += nested or [content.strip()]
+            blank = _PLACEHOLDER.fullmatch(content) or (kind == "tag" and not nested and "\\boxed" in content)
+            found += nested or ([] if blank else [content.strip()])
     return found
 
 
-def _closing_brace(text: str, start: int) -> int:
+def _is_answer_line(opening: re.Match[str], line: re.Match[str], content: str, numeric: bool) -> bool:
+    """Markdown headings use hashes too. A heading opens its line, holds words, and has text below it."""
+    text, is_number, three_hashes = line.string, bool(_STARTS_WITH_NUMBER.match(content)), len(opening[0]) == 3
+    if (numeric or three_hashes) and not is_number:
+        return False
+    if line[1]:  # "#### Answer: ..."
+        return True
+    if _NUMBERED_HEADING.match(content):
+        return False
+    opens_line = (
+        not text[max(0, opening.start() - 4) : opening.start()].rpartition("\n")[2].strip() or opening.start() == 0
+    )
+    word = re.search(r"(?<![\\{])\b[^\W\d_]{2}", content)
+    if not (opens_line and word and _TEXT_BELOW.match(text, line.end())):
+        return True
+    return is_number and word[0].islower() and not three_hashes  # a number with its unit
+
+
+def closing_brace(text: str, start: int) -> int:
     depth = 1
     for token in _BRACE.finditer(text, start, start + MAX_ANSWER + 1):
         depth += {"{": 1, "}": -1}.get(token[0], 0)
         if depth == 0:
             return token.start()
     return -1
+
+
+def without_headings(text: str) -> str:
+    return _HEADING.sub("", text) if "# " in text else text
 
 
 def final_answer(
@@ -92,40 +112,9 @@ def final_answer(
     if marked is None:
         return None
     if not marked:
-        return unmarked(text) if unmarked else None
+        return unmarked(without_headings(text)) if unmarked else None
     values = set(map(read, marked))
     return values.pop() if len(values) == 1 else None
-
-
-def _value(match: re.Match[str]) -> Fraction | None:
-    if len(match[0]) > MAX_DIGITS or len(match["exponent"] or "") > 5:
-        return None
-    try:
-        if match["plain"]:
-            digits = re.sub(r"[^\d.]", "", match["plain"]) + (match["exponent"] or "")
-            value = Fraction(digits) / Fraction(match["divisor"] or 1)
-        else:
-            fraction = Fraction(match["top"] or match["mixed_top"]) / Fraction(match["bottom"] or match["mixed_bottom"])
-            value = int(match["whole"] or match["mixed"] or 0) + fraction
-    except ZeroDivisionError:
-        return None
-    return -value if match["minus"] or match["minus_after"] else value
-
-
-def only_number(text: str) -> Fraction | None:
-    """The number that `text` states, after any `=`. None if it states none, or several."""
-    if text.count("=") > 1 and re.search(r"\bor\b|[,;] ", text):
-        return None
-    text = _UNIT_POWER.sub("", text.rpartition("=")[2])
-    values = set(map(_value, _NUMBER.finditer(text)))
-    return values.pop() if len(values) == 1 and not _NOT_RATIONAL.search(_NUMBER.sub("", text)) else None
-
-
-def last_number(text: str) -> Fraction | None:
-    last = None
-    for last in _NUMBER.finditer(_UNIT_POWER.sub("", text)):  # noqa: B007
-        pass
-    return _value(last) if last else None
 
 
 def final_number(text: str, strict: bool = False) -> Fraction | None:
@@ -134,15 +123,28 @@ def final_number(text: str, strict: bool = False) -> Fraction | None:
 
 def gold_number(answer: Any) -> Fraction | None:
     """A marked number, or the only one in the cell: the last of several would be a guess."""
-    return final_answer(as_text(answer), only_number, only_number, numeric=True)
+    text = as_text(answer)
+    return only_number(text) if text.isdecimal() else final_answer(text, only_number, only_number, numeric=True)
 
 
 def final_text(text: str, strict: bool = False) -> str | None:
     return final_answer(text, _tidy, None if strict else _tidy)
 
 
+def alternatives(answer: Any) -> list[Any]:
+    """A list of gold answers means any of them."""
+    return list(answer) if isinstance(answer, list | tuple) else [answer]
+
+
 def _tidy(text: str) -> str | None:
+    if not text.isascii():  # not NFKC as a whole, which would make x² and x2 the same
+        text = re.sub("[！-～ﬀ-ﬆ]", lambda match: unicodedata.normalize("NFKC", match[0]), text)
+        text = unicodedata.normalize("NFC", text).translate(str.maketrans("‘’“”−", "''\"\"-"))
     text = " ".join(text.split())
-    if wrapped := re.fullmatch(r"\\text(?:bf)?\{([^{}]*)\}", text):
+    if wrapped := _LATEX_WRAPPER.fullmatch(text):
         text = wrapped[1]
-    return text.removesuffix(".").strip("*` ").removesuffix(".") or text or None
+    bare = text.removesuffix(".")
+    for mark in ("**", "*", "`"):
+        if len(bare) > 2 * len(mark) and bare.startswith(mark) and bare.endswith(mark):
+            bare = bare[len(mark) : -len(mark)].strip()
+    return bare.removesuffix(".") or text or None

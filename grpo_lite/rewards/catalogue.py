@@ -10,7 +10,7 @@ import regex
 
 from grpo_lite import rewards
 from grpo_lite.base.errors import InputError, suggest
-from grpo_lite.rewards import answers, checks, classifier, equations, symbolic
+from grpo_lite.rewards import answers, choices, classifier, equations, symbolic
 
 if TYPE_CHECKING:
     from grpo_lite.data.rows import Row
@@ -28,12 +28,22 @@ class Builtin:
     vote: Callable[[str], Hashable] = answers.final_text
 
 
-def _gold_number(row: "Row", args: Args) -> str | None:
-    return None if (number := answers.gold_number(row.answer)) is None else str(number)
+def _first_readable(read: Callable[[str, Args], object]) -> Callable[["Row", Args], str | None]:
+    def gold(row: "Row", args: Args) -> str | None:
+        for text in row.golds or (row.answer or "",):
+            if (found := read(text, args)) is not None:
+                return str(found)
+        return None
+
+    return gold
 
 
-def _gold_choice(row: "Row", args: Args) -> str | None:
-    return checks.final_choice(row.answer or "", **{key: args[key] for key in args.keys() & {"choices"}})
+_gold_number = _first_readable(lambda text, _: answers.gold_number(text))
+_gold_expression = _first_readable(lambda text, _: symbolic.readable_gold(text))
+_gold_text = _first_readable(lambda text, _: answers.final_text(text))
+_gold_choice = _first_readable(
+    lambda text, args: choices.final_choice(text, choices=args.get("choices", choices.LETTERS))
+)
 
 
 def _gold_countdown(row: "Row", args: Args) -> str | None:
@@ -44,9 +54,9 @@ def _gold_countdown(row: "Row", args: Args) -> str | None:
 
 BUILTINS = {
     "numeric_answer": Builtin(rewards.numeric_answer, ("answer",), _gold_number, answers.final_number),
-    "math_answer": Builtin(rewards.math_answer, ("answer",), lambda row, _: symbolic.readable_gold(row.answer)),
-    "exact_match": Builtin(rewards.exact_match, ("answer",), lambda row, _: answers.final_text(row.answer or "")),
-    "multiple_choice": Builtin(rewards.multiple_choice, ("answer",), _gold_choice, checks.final_choice),
+    "math_answer": Builtin(rewards.math_answer, ("answer",), _gold_expression),
+    "exact_match": Builtin(rewards.exact_match, ("answer",), _gold_text),
+    "multiple_choice": Builtin(rewards.multiple_choice, ("answer",), _gold_choice, choices.final_choice),
     "countdown": Builtin(rewards.countdown, ("numbers", "target"), _gold_countdown, equations.final_expression),
     "answer_format": Builtin(rewards.answer_format),
     "think_format": Builtin(rewards.think_format),

@@ -1,7 +1,6 @@
 """Rewards that read the text alone. Each scores 1 or 0, except the length penalty."""
 
 import json
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,13 +10,14 @@ from grpo_lite.base.text import as_text
 from grpo_lite.rewards.answers import (
     Marker,
     after_thinking,
+    alternatives,
     completion_text,
-    final_answer,
     final_number,
     final_text,
     gold_number,
     marked_answers,
 )
+from grpo_lite.rewards.choices import LETTERS, final_choice
 
 Completions = Sequence[Any]
 
@@ -26,8 +26,10 @@ def _compare(
     completions: Completions, answer: Sequence[Any], read: Callable[[str], Any], read_gold: Callable[[Any], Any]
 ) -> list[float]:
     """A gold answer that cannot be read matches nothing."""
-    pairs = zip(completions, map(read_gold, answer), strict=True)
-    return [float(gold is not None and read(completion_text(completion)) == gold) for completion, gold in pairs]
+    golds = ({read_gold(item) for item in alternatives(gold)} - {None} for gold in answer)
+    return [
+        float(read(completion_text(completion)) in gold) for completion, gold in zip(completions, golds, strict=True)
+    ]
 
 
 def numeric_answer(completions: Completions, answer: Sequence[Any], *, strict: bool = False, **_: Any) -> list[float]:
@@ -44,33 +46,12 @@ def exact_match(
         found = final_text(text, strict)
         return found.casefold() if found and ignore_case else found
 
-    return _compare(completions, answer, read, lambda gold: read(as_text(gold), False))
-
-
-def final_choice(text: str, strict: bool = False, choices: str = "ABCDEFGHIJ") -> str | None:
-    letter = f"[{re.escape(choices)}]"
-
-    def leading(span: str) -> str | None:
-        span = final_text(span) or ""
-        if len(bare := span.strip("().:").upper()) == 1:
-            return bare if bare in choices else None
-        match = re.match(rf"\(?({letter})[.):]", span)
-        others = set(re.findall(rf"\b({letter})(?:\)|[.:] |$)", span))
-        return match[1] if match and others <= {match[1]} else None
-
-    def stated(reply: str) -> str | None:
-        pattern = rf"(?i:answer(?: is)?):?[ *]{{0,4}}\(?({letter})\b(\)?,? ?(?:or|and|/|,) ?\(?{letter}\b)?"
-        claims = set(re.findall(pattern, reply))
-        if not claims:
-            return leading(reply)
-        (choice, hedge), *others = claims
-        return None if hedge or others else choice
-
-    return final_answer(text, leading, None if strict else stated)
+    with_whole_lists = [[*gold, gold] if isinstance(gold, list) else gold for gold in answer]
+    return _compare(completions, with_whole_lists, read, lambda gold: read(as_text(gold), False))
 
 
 def multiple_choice(
-    completions: Completions, answer: Sequence[Any], *, strict: bool = False, choices: str = "ABCDEFGHIJ", **_: Any
+    completions: Completions, answer: Sequence[Any], *, strict: bool = False, choices: str = LETTERS, **_: Any
 ) -> list[float]:
     """The chosen letter is the gold one: marked, stated as "the answer is B", or opening the reply."""
     return _compare(
@@ -85,9 +66,7 @@ def answer_format(completions: Completions, *, marker: Marker = "any", **_: Any)
     """There is exactly one marked answer, and it is not empty."""
 
     def marked_once(text: str) -> bool:
-        # Read as numbers first, so that Markdown headings beside a numeric answer do not count as answers.
-        found = marked_answers(text, True, marker) or marked_answers(text.rstrip().rpartition("\n")[2], False, marker)
-        return found is not None and len(found) == 1 and bool(found[0])
+        return len(marked_answers(text, marker=marker) or ()) == 1
 
     return [float(marked_once(after_thinking(completion_text(completion)))) for completion in completions]
 

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from grpo_lite.base.errors import InputError, RunError, brief
+from grpo_lite.base.process import Worker, WorkerError
 from grpo_lite.data.rows import Row
 from grpo_lite.recipe.environment import filled_in, without_values
 from grpo_lite.recipe.schema import Reward
 from grpo_lite.rewards.catalogue import BUILTINS, Builtin, checked_args
-from grpo_lite.rewards.process import Worker, WorkerError
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +59,10 @@ class Criterion:
     @property
     def knows_gold(self) -> bool:
         return bool(self.builtin and self.builtin.gold)
+
+    def gold_of(self, row: Row) -> str | None:
+        """The row's final answer as this reward reads it."""
+        return self.builtin.gold(row, self.args) if self.builtin and self.builtin.gold else None
 
     def score_patiently(self, attempts: Sequence[Attempt], state: SimpleNamespace) -> tuple[list[Score], dict]:
         """As `score`, but a failure is tried again, and a time-out leaves the batch unscored."""
@@ -107,7 +111,7 @@ class Criterion:
         names = self.builtin.columns if self.builtin else dict.fromkeys(name for row in rows for name in row.columns)
         inputs = {name: [row.columns.get(name) for row in rows] for name in names if name not in CALLBACKS}
         if self.builtin or "answer" not in inputs:
-            inputs["answer"] = [row.answer for row in rows]
+            inputs["answer"] = [row.golds if self.builtin and row.golds else row.answer for row in rows]
         prompts: list[Any] = [row.prompt for row in rows]
         if self.as_messages:
             prompts = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]

@@ -1,5 +1,6 @@
 """A recipe's rewards: each scored and logged on its own, then weighted into one total."""
 
+import dataclasses
 import math
 import statistics
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from grpo_lite.data.rows import Needs, Row
 from grpo_lite.recipe.schema import Reward
 from grpo_lite.rewards.catalogue import BUILTINS
 from grpo_lite.rewards.criterion import Attempt, Criterion, Score
+from grpo_lite.rewards.first_golds import was_readable
+from grpo_lite.rewards.symbolic import parses
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,11 @@ class Scores:
     parts: dict[str, list[Score]]
     totals: list[float]  # NaN where nothing scored the completion
     metrics: dict[str, float]
+
+
+def _unreadable(judge: Criterion, row: Row) -> str:
+    hint = "; if it is an option's number or text, set data.choices" if judge.reward.name == "multiple_choice" else ""
+    return f"{judge.label} cannot read one gold answer in {brief(repr((row.answer or '')[-80:]))}{hint}"
 
 
 class Rubric:
@@ -69,11 +77,32 @@ class Rubric:
         golds = [(c, c.builtin.gold) for c in self.all_criteria if c.builtin and c.builtin.gold]
 
         def problem_with(row: Row) -> str | None:
-            unable = next((criterion.label for criterion, gold in golds if gold(row, criterion.args) is None), None)
-            return unable and f"{unable} cannot read one gold answer in {brief(repr((row.answer or '')[-80:]))}"
+            for criterion, gold in golds:
+                if gold(row, criterion.args) is None:
+                    return _unreadable(criterion, row)
+            return None
 
         columns = [name for criterion in self.all_criteria if criterion.builtin for name in criterion.builtin.columns]
-        return Needs(columns, any(c.label in ("numeric_answer", "math_answer") for c in self.criteria), problem_with)
+        labels = {criterion.label for criterion in self.criteria}
+        return Needs(
+            columns, bool(labels & {"numeric_answer", "math_answer"}), problem_with, "numeric_answer" not in labels
+        )
+
+    @property
+    def first_needs(self) -> Needs:
+        """As in runs of formats 1 and 2."""
+
+        def problem_with(row: Row) -> str | None:
+            for judge in self.judges:
+                if "answer" in BUILTINS[judge.reward.name].columns:
+                    readable = was_readable(judge.reward.name, row.answer or "", judge.args, parses)
+                else:
+                    readable = judge.gold_of(row) is not None
+                if not readable:
+                    return _unreadable(judge, row)
+            return None
+
+        return dataclasses.replace(self.needs, problem_with=problem_with, first_reading=True)
 
     def state(self, step: int) -> SimpleNamespace:
         """The part of TRL's `trainer_state` that reward schedules use."""

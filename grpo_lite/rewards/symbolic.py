@@ -5,17 +5,33 @@ timeouts work neither off the main thread nor on Windows.
 """
 
 import atexit
+import dataclasses
 import functools
 import logging
+import re
 import threading
 from collections.abc import Sequence
 from typing import Any
 
+from grpo_lite.base.process import Worker
 from grpo_lite.base.text import as_text
-from grpo_lite.rewards.answers import MAX_ANSWER, after_thinking, completion_text, gold_number, marked_answers
-from grpo_lite.rewards.process import Worker
+from grpo_lite.rewards.answers import (
+    MAX_ANSWER,
+    after_thinking,
+    alternatives,
+    completion_text,
+    gold_number,
+    marked_answers,
+    without_headings,
+)
+from grpo_lite.rewards.numbers import last_number, number_in_words
 
 _LOCK = threading.Lock()
+_E_NOTATION = re.compile(r"(?<![\w.])(\d++(?:\.\d++)?)[eE]\+?(-?\d{1,4}+)(?![\w^])")
+_CLAIM = re.compile(r"answer(?: is\b|\**+:)[\s:*]{0,9}+([^\n]{1,300}+)", re.IGNORECASE)
+_FORMULA = re.compile(
+    r"\$\$([^$]{1,300}+)\$\$|\$([^$\n]{1,300}+)\$(?!\d)|\\[(\[]((?:(?!\\[()\[\]]).){1,300}+)\\[)\]]", re.DOTALL
+)
 
 
 @functools.cache
@@ -25,34 +41,102 @@ def _worker() -> Worker:
     return worker
 
 
-def _equivalent(gold: str, candidates: list[str], marked: bool, **_: Any) -> bool:
+def _equivalent(gold: str, candidate: str, **_: Any) -> bool:
     """Runs in the worker."""
-    from math_verify import parse, verify
+    from math_verify import LatexExtractionConfig, parse, verify
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its timeouts are off
-    expected = parse(f"\\boxed{{{gold}}}", fallback_mode="no_fallback", parsing_timeout=None)
-    found = (parse(f"\\boxed{{{text}}}" if marked else text, parsing_timeout=None) for text in candidates)
-    return bool(expected) and all(verify(expected, value, timeout_seconds=None) for value in found)
+
+    def read(text: str) -> list[Any]:
+        # As LaTeX or not at all: its other reader would take any number out of a broken formula.
+        boxed = "\\boxed{" + _E_NOTATION.sub(r"\1 \\times 10^{\2}", text) + "}"
+        usual = LatexExtractionConfig().normalization_config
+        # It drops a closing unit, and takes the t of 2t for one.
+        normalisation = dataclasses.replace(usual, units=not re.search(r"[\d})+-][a-zA-Z]$", text.strip()))
+        return parse(
+            boxed,
+            [LatexExtractionConfig(normalization_config=normalisation)],
+            fallback_mode="no_fallback",
+            parsing_timeout=None,
+        )
+
+    expected, found = read(gold), read(candidate)
+    if not expected or not verify(expected, found, timeout_seconds=None):
+        return False
+    try:
+        wanted, given = float(expected[0].doit()), float(found[0].doit())
+    except (TypeError, ValueError, AttributeError, OverflowError):
+        return True
+    # It rounds to six decimal places, so all small numbers are the same to it.
+    return max(abs(wanted), abs(given)) >= 0.01 or abs(wanted - given) <= 1e-4 * abs(wanted)
 
 
-def _check(gold: str, candidates: list[str], marked: bool, timeout: float) -> bool:
+def equivalent(gold: str, candidate: str, timeout: float = 10) -> bool:
+    if (number := number_in_words(gold)) is not None and number == number_in_words(candidate):
+        return True
     with _LOCK:
-        return _worker().call({"gold": gold, "candidates": candidates, "marked": marked}, timeout).value
+        return _worker().call({"gold": gold, "candidate": candidate}, timeout).value
+
+
+def _distinct(spans: list[str]) -> list[str]:
+    return list(dict.fromkeys(span.strip("$ ") for span in spans))
 
 
 def gold_expression(answer: Any) -> str | None:
+    """A worked solution with several boxes needs them all."""
     text = as_text(answer)
     marked = marked_answers(text)
-    gold = (marked[-1] if marked else text).strip("$ ")
+    gold = ", ".join(_distinct(marked or [text]))
     return gold if marked is not None and 0 < len(gold) <= MAX_ANSWER else None
+
+
+@functools.lru_cache(maxsize=2**16)
+def parses(expression: str) -> bool:
+    try:
+        return equivalent(expression, expression)
+    except TimeoutError:
+        return False
 
 
 def readable_gold(answer: Any) -> str | None:
     gold = gold_expression(answer)
-    try:
-        return gold if gold and (gold_number(gold) is not None or _check(gold, [gold], True, 10)) else None
-    except TimeoutError:
-        return None
+    return gold if gold and (gold_number(gold) is not None or parses(gold)) else None
+
+
+def _is_list(gold: str) -> bool:
+    """Whether a comma stands outside all brackets."""
+    depth = 0
+    for character in gold:
+        depth += (character in "([{") - (character in ")]}")
+        if character == "," and depth == 0:
+            return number_in_words(gold) is None
+    return False
+
+
+def _unmarked(text: str) -> str | None:
+    """What follows the last "the answer is", or else the last formula or number; or a reply that is a bare formula."""
+    text = without_headings(text[-MAX_ANSWER:])
+    claims = _CLAIM.findall(text)
+    if claims:
+        text = re.split(r"\.(?:\s|$)", claims[-1])[0]
+    text, formulas = text.strip("*. \n"), list(_FORMULA.finditer(text))
+    if formulas and not re.search(r"\d", formulas[-1].string[formulas[-1].end() :]):
+        hedged = len(formulas) > 1 and formulas[-1].string[formulas[-2].end() : formulas[-1].start()].strip(", ") in (
+            "or",
+            "and",
+            "",
+        )
+        return None if hedged and "\n" not in text else "".join(filter(None, formulas[-1].groups()))
+    if "\n" not in text and not re.search(r"(?<![\\{a-zA-Z])[a-zA-Z]{2,}+(?!\()|[^\x00-\u2fff]", text):
+        return text
+    number = last_number(text)
+    return None if number is None else str(number)
+
+
+def _is_right(gold: str, candidates: list[str], seconds: float) -> bool:
+    if all(equivalent(gold, candidate, seconds) for candidate in candidates):
+        return True
+    return len(candidates) > 1 and _is_list(gold) and equivalent(gold, ", ".join(candidates), seconds)
 
 
 def math_answer(
@@ -66,15 +150,16 @@ def math_answer(
 ) -> list[float]:
     """Every marked answer is mathematically the gold one. A comparison that takes over `seconds` scores 0."""
     scores, timeouts = [], 0
-    for completion, gold in zip(completions, map(gold_expression, answer), strict=True):
+    for completion, golds in zip(completions, answer, strict=True):
         text, correct = after_thinking(completion_text(completion)), False
-        marked = marked_answers(text, numeric=True) or marked_answers(text)
-        if gold and marked is not None and (marked or not strict):
-            candidates = list(dict.fromkeys(span.strip("$ ") for span in marked)) or [text[-MAX_ANSWER:]]
-            try:
-                correct = _check(gold, candidates, bool(marked), seconds)
-            except TimeoutError:
-                timeouts += 1
+        marked = marked_answers(text)
+        if marked == [] and not strict and (unmarked := _unmarked(text)):
+            marked = [unmarked]
+        try:
+            expressions = filter(None, map(gold_expression, alternatives(golds) if marked else ()))
+            correct = any(_is_right(gold, _distinct(marked or []), seconds) for gold in expressions)
+        except TimeoutError:
+            timeouts += 1
         scores.append(float(correct))
     if log_metric and timeouts:
         log_metric("timeouts", timeouts)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from grpo_lite.base.errors import InputError, brief
+from grpo_lite.base.process import WorkerError
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.data.rows import Row
 from grpo_lite.rewards.criterion import Attempt, Criterion, RewardError, Score
-from grpo_lite.rewards.process import WorkerError
 from grpo_lite.rewards.rubric import Rubric
 
 log = logging.getLogger(__name__)
@@ -30,8 +30,7 @@ def model_answer(rubric: Rubric, row: Row) -> str:
     judge = next(iter(rubric.judges), None)
     if not judge:
         return row.answer or ""
-    assert judge.builtin and judge.builtin.gold
-    if not (gold := judge.builtin.gold(row, judge.args)):
+    if not (gold := judge.gold_of(row)):
         return ""
     options = {criterion.label: criterion.args for criterion in rubric.criteria if criterion.builtin}
     thinks = "think_format" in options
@@ -45,9 +44,9 @@ def model_answer(rubric: Rubric, row: Row) -> str:
 def try_rewards(rubric: Rubric, rows: Sequence[Row], prompter: Prompter, load_models: bool) -> list[Trial]:
     rows = rows[:: max(1, len(rows) // 4)][:4]
     texts = [model_answer(rubric, row) for row in rows] + [""] * len(rows)
-    if any(x.reward.name == "think_format" for x in rubric.criteria) and prompter.render(
-        rows[0].prompt
-    ).rstrip().endswith("</think>"):
+    if any(x.reward.name == "think_format" for x in rubric.criteria) and prompter.render_row(rows[0]).rstrip().endswith(
+        "</think>"
+    ):
         texts = [text.rpartition("</think>\n")[2] for text in texts]
         log.warning(
             "think_format can never fire: the chat template has closed the thinking before the model writes. "
@@ -72,6 +71,8 @@ def try_rewards(rubric: Rubric, rows: Sequence[Row], prompter: Prompter, load_mo
 def check_full_marks(rubric: Rubric, trials: Sequence[Trial], full_marks: float) -> None:
     trial = next((trial for trial in trials if rubric.metric and trial.label == rubric.metric.label), None)
     if not trial or not (scores := [score for score in (*trial.gold, *trial.blank) if score is not None]):
+        return
+    if rubric.metric in rubric.judges and full_marks == 1:  # a puzzle may come without its solution
         return
     found = f"eval.full_marks is {full_marks:g}, but the best that {trial.label} gave in a trial is {max(scores):g}"
     if not is_full(max(scores), full_marks) and max(scores) > full_marks:

@@ -13,8 +13,8 @@ Change = dict[str, Any]  # `key` went from `old` to `new` after `step`. Its valu
 
 # These leave the training as it is. Data and local models are compared by their contents instead.
 _NEUTRAL = re.compile(
-    r"runtime\..*|train\.(steps|save_every|keep_checkpoints|log_to.*)|eval\.(every|samples|metric|full_marks)"
-    r"|data\.(train|eval|encoding|delimiter|bad_rows|max_prompt_tokens).*|rewards\.\d+\.timeout"
+    r"runtime\..*|train\.(steps|epochs|save_every|keep_checkpoints|log_to.*)|eval\.(every|samples|metric|full_marks)"
+    r"|data\.(train|eval|map|columns|encoding|delimiter|bad_rows|max_prompt_tokens).*|rewards\.\d+\.timeout"
 )
 # These change it from here on, and are what our own warnings advise.
 _ADVISED = re.compile(

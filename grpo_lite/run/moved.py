@@ -1,5 +1,6 @@
 """A run's recipe has absolute paths. After a project has moved, this says what to set."""
 
+import glob
 import os
 import shlex
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ def require_paths(recipe: Recipe, run: Path, needed: Sequence[str] = ("",)) -> N
     gone = {
         key: value
         for key, value in paths.items()
-        if key.startswith(tuple(needed)) and not os.path.exists(file_of(value))
+        if key.startswith(tuple(needed)) and not os.path.exists(file_of(value)) and not glob.glob(value, recursive=True)
     }
     if gone:
         listing = ", ".join(f"{file_of(value)} ({key})" for key, value in gone.items())

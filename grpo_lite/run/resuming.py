@@ -49,6 +49,8 @@ def earlier_recipe(folder: RunFolder) -> Recipe | None:
 
 def require_same_data(info: dict[str, Any] | None, fingerprints: dict[str, str]) -> None:
     """Format 1 has no fingerprint of the columns."""
+    if info and info["data"].get("mix") != fingerprints.get("mix"):
+        raise InputError("Cannot resume: the weights of the sources in data.train have changed. Change them back.")
     changed = [name for name, digest in (info["data"] if info else {}).items() if fingerprints[name] != digest]
     if changed:
         splits = " and ".join(name for name in changed if name != "columns")

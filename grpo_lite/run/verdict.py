@@ -38,7 +38,7 @@ def verdict(result: dict[str, Any]) -> str:
     if unscored:
         sentences.append(f"Another {unscored} could not be scored both times, and are left out.")
     sentences += _causes(result) if has_accuracy(result) else _each_reward(result)
-    return " ".join(sentences)
+    return " ".join([*sentences, *_each_source(result, measure)])
 
 
 def _conclusion(low: float, high: float, changed: int) -> str:
@@ -65,11 +65,23 @@ def _causes(result: dict[str, Any]) -> list[str]:
     return sentences
 
 
+def _each_source(result: dict[str, Any], measure: str) -> list[str]:
+    names = [name for name in result["measures"] if name.startswith(f"{measure} on ")]
+    parts = [
+        f"{x.partition(' on ')[2]} {number(result['before'].get(x))} to {number(result['after'][x])}" for x in names
+    ]
+    return [f"By source: {', '.join(parts)}."] if parts else []
+
+
 def _each_reward(result: dict[str, Any]) -> list[str]:
     if result["unscored"] is None:
         return ["An earlier version measured this, and counted unscored rows as 0: confirm it with `grpo-lite eval`."]
     parts = [f"{label} {number(x['before'])} to {number(x['after'])}" for label, x in result["rewards"].items()]
     return [f"By reward: {', '.join(parts)}."] if len(parts) > 1 else []
+
+
+def in_words(measure: str) -> str:
+    return measure.replace("strict_", "strict ")
 
 
 def number(value: float | None) -> str:
@@ -78,7 +90,7 @@ def number(value: float | None) -> str:
 
 def score_table(result: dict[str, Any]) -> list[list[str]]:
     """A measure's name, and its value before and after."""
-    rows = [[name.replace("_", " "), result["before"].get(name), result["after"][name]] for name in result["measures"]]
+    rows = [[in_words(name), result["before"].get(name), result["after"][name]] for name in result["measures"]]
     rows += [[f"reward {label}", sides["before"], sides["after"]] for label, sides in result["rewards"].items()]
     return [[name, number(before), number(after)] for name, before, after in rows]
 

@@ -23,7 +23,7 @@ def with_the_runs_date(prompter: Prompter, dataset: Dataset, fingerprints: dict[
     for back in range(-1, DAYS):  # a day ahead allows for time zones
         day = prompter.now - timedelta(days=back)
         dated = dataclasses.replace(prompter, now=day)
-        rows = dated.encode([dated.render(example.row.prompt) for example in examples])
+        rows = dated.encode([dated.render_row(example.row) for example in examples])
         if fingerprint(dataclasses.replace(x, tokens=tokens) for x, tokens in zip(examples, rows)) == expected:
             return dated
         if time.monotonic() > deadline:

@@ -81,6 +81,12 @@ class Evaluator:
             if judge:
                 rows[f"majority@{k}"] = world.gather([self._majority(judge, x) for x in world.share_of(sampled)])
         measures = list(rows) if metric else ["reward", "truncated"]
+        labels, deciding = [example.row.source for example in self.examples], "accuracy" if metric else "reward"
+        for label in filter(None, dict.fromkeys(labels)):
+            rows[f"{deciding} on {label}"] = [
+                x if source == label else None for x, source in zip(rows[deciding], labels)
+            ]
+            measures.append(f"{deciding} on {label}")
         texts = [
             {"row": at, "prompt": attempt.row.prompt_text, "answer": attempt.row.answer, "completion": attempt.text}
             for at, group in enumerate(greedy)

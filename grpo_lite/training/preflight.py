@@ -7,6 +7,7 @@ from typing import Any
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.data.dataset import Dataset, Splits, build_dataset, read_splits
+from grpo_lite.data.pitfalls import pitfalls
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.recipe.schema import Recipe
 from grpo_lite.rewards.rubric import Rubric
@@ -53,7 +54,8 @@ def require_room(config: Any, prompt_tokens: int, new_tokens: int) -> None:
 def preflight(recipe: Recipe, rubric: Rubric, load_reward_models: bool = True, run: RunFolder | None = None) -> Checked:
     """Given a `run`, prompts are rendered as they were when it began."""
     info = run.info() if run else None
-    splits = read_splits(recipe.data, rubric.needs, recipe.eval.limit)
+    first_reading = info is not None and "reading" not in info
+    splits = read_splits(recipe.data, rubric.first_needs if first_reading else rubric.needs, recipe.eval.limit)
     config, prompter = read_model_files(recipe, run)
     dataset = build_dataset(splits, prompter, recipe.eval.limit)
     if info and "date" not in info and (dated := with_the_runs_date(prompter, dataset, info["data"])):
@@ -66,6 +68,11 @@ def preflight(recipe: Recipe, rubric: Rubric, load_reward_models: bool = True, r
             )
     longest = max(len(example.tokens) for example in (*dataset.train, *dataset.eval))
     require_room(config, longest, recipe.rollout.max_new_tokens)
+    rubric.steps = recipe.with_length(len(dataset.train)).train.steps
+    judge = next((x for x in rubric.judges if x.builtin and "answer" in x.builtin.columns), None)
+    as_text = judge is not None and judge.reward.name == "exact_match"
+    for warning in () if run else pitfalls(splits.train[1], prompter, judge.gold_of if judge else None, as_text):
+        log.warning("%s", warning)
     trials = try_rewards(rubric, [example.row for example in dataset.train], prompter, load_reward_models)
     check_full_marks(rubric, trials, recipe.eval.full_marks)
     return Checked(config, prompter, splits, dataset, trials)

@@ -35,6 +35,7 @@ from grpo_lite.training.state import restore, saved_timings, snapshot
 
 log = logging.getLogger(__name__)
 
+READING = 2  # of rows; runs of formats 1 and 2 have no such key, and go on as they first read theirs
 TRAINING = 0  # its stream of random numbers; evaluation has another
 
 
@@ -115,7 +116,7 @@ class Session:
             self.signals.release()
 
     def _note_trained_rows(self, recorder: Recorder) -> None:
-        drawn = self.dataset.batch(0, min(self.position, len(self.dataset.train)), self.recipe.train.seed)
+        drawn = self.dataset.drawn(self.position, self.recipe.train.seed)
         recorder.note_trained_rows(self.step, self.inherited_rows | {example.id for example in drawn})
 
 
@@ -134,6 +135,7 @@ def open_session(
 
         rubric = stack.enter_context(open_rubric(recipe))
         checked = preflight(recipe, rubric, run=folder if known else None)
+        recipe = recipe.with_length(len(checked.dataset.train))
         for warning in idle_settings(recipe):
             log.warning("%s", warning)
         fingerprints = checked.dataset.fingerprints()
@@ -164,6 +166,8 @@ def open_session(
             info = known or {
                 "data": fingerprints,
                 "base_revision": resolved_revision(recipe.model.name, recipe.model.revision),
+                "reading": READING,
+                "template_in_rows": all(example.row.templated for example in checked.dataset.train),
                 "own_tokenizer": tokenizing.has_own_tokenizer(recipe),
             }
             info = info | {"date": checked.prompter.now.isoformat(), "model_files": model_files.describe(recipe, known)}
@@ -174,7 +178,7 @@ def open_session(
             log.info("Your reward files are loaded afresh: whatever state they kept in memory starts again.")
         scorer, params = Scorer(checked.prompter, rubric, world), loading.sampling_params(recipe, checked.prompter)
         session = Session(recipe, checked.dataset, engine, scorer, params, folder, recorder, step, position, saved=step)
-        watcher.started(folder.path, step, params)
+        watcher.started(folder.path, step, recipe.train.steps, params)
         with session.signals, _saving_on_failure(session, world):
             yield session
 

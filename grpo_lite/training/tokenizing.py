@@ -42,7 +42,10 @@ def load_prompter(recipe: Recipe, config: Any, run: RunFolder | None = None) -> 
         tokenizer.chat_template = _read_template(Path(template))
 
     now = datetime.fromisoformat(info["date"]) if "date" in info else datetime.now()
-    prompter = Prompter(tokenizer, recipe.data, tuple(sorted(stops)), now, tuple(recipe.rollout.stop))
+    data = recipe.data
+    if info.get("template_in_rows") or "{prompt}" not in (data.template or ""):  # it needs a row's other columns
+        data = data.model_copy(update={"template": None})
+    prompter = Prompter(tokenizer, data, tuple(sorted(stops)), now, tuple(recipe.rollout.stop))
     _check_variables(prompter)
     return dataclasses.replace(prompter, stop_ids=tuple(sorted(stops | prompter.end_of_turn())))
 

@@ -26,7 +26,7 @@ def train(
     """Trains by `recipe` into the run folder `out` (default: a new one under `runs/`), and returns that folder."""
     with open_session(recipe, out, resume, _watcher or Watcher()) as session:
         session.evaluate_and_save()
-        while session.step < recipe.train.steps:
+        while session.step < session.recipe.train.steps:
             take_step(session)
             session.evaluate_and_save()
         return session.folder.path

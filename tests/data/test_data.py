@@ -99,7 +99,7 @@ FAULTS = [
     ("a.csv", "question,answer\na,(7)\n", "line 2: .*may be a negative"),
     ("a.csv", "question,answer\na,1\nb,7.5-\n", "line 3: .*may be a negative"),
     ("a.csv", "question,answer\na,04-Mar\n", "line 2: .*is a date"),
-    ("a.xlsx", "PK", "Save the sheet as CSV"),
+    ("a.xlsx", "PK", "not a readable spreadsheet"),
     ("a.parquet", "text", "not a readable Parquet"),
 ]
 

@@ -218,7 +218,7 @@ def test_a_rewards_children_end_with_its_time_out_its_crash_or_the_run(text):
 @linux
 def test_a_busy_worker_ends_with_a_killed_trainer():
     write(SPAWNER)
-    code = "from grpo_lite.rewards.process import Worker; Worker('user.py:f').call({'completions': ['busy']}, 600)"
+    code = "from grpo_lite.base.process import Worker; Worker('user.py:f').call({'completions': ['busy']}, 600)"
     trainer = subprocess.Popen([sys.executable, "-c", code])
     while not os.path.exists("pids"):
         assert trainer.poll() is None

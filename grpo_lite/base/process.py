@@ -15,7 +15,7 @@ from grpo_lite.base.guard import start_guarded, stop_guarded
 
 IMPORT_SECONDS = 300
 # Not multiprocessing, whose spawn method would run the user's main script a second time.
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from grpo_lite.rewards.worker import main; main(*sys.argv[2:])"
+_BOOT = "import sys; sys.path.append(sys.argv[1]); from grpo_lite.base.worker import main; main(*sys.argv[2:])"
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,9 @@ class WorkerError(RunError):
 class Worker:
     """Started at the first call, and again after a time-out or a crash."""
 
-    def __init__(self, target: str, preload: str = "") -> None:
-        self.arguments = target, preload
+    def __init__(self, target: str, preload: str = "", kind: str = "reward") -> None:
+        """`kind` is a key of `worker.CALLERS`."""
+        self.arguments = target, preload, kind
         self.process: subprocess.Popen[bytes] | None = None
         self.replies: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
 

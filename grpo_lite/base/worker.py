@@ -9,14 +9,16 @@ import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from grpo_lite.base.errors import brief, suggest
+from grpo_lite.base.process import Reply
 from grpo_lite.base.streams import forgiving_output
-from grpo_lite.rewards.process import Reply
+
+Finish = Callable[[Any], Any]  # awaits a result, if it has to be awaited
 
 
 class _WatchedState(SimpleNamespace):
@@ -70,17 +72,51 @@ def _describe(error: BaseException, home: str) -> str:
     return brief(error) + (f" ({Path(home).name}, line {lines[-1]})" if lines else "") + hint
 
 
-def main(target: str, preload: str) -> None:
+def _built_in(value: Any) -> Any:
+    """The parent cannot unpickle a class from the user's file."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): _built_in(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_built_in(item) for item in value]
+    return value if value is None or type(value) in (bool, int, float, str, bytes) else str(value)
+
+
+def _call_reward(function: Callable[..., Any], arguments: dict[str, Any], home: str, finish: Finish) -> Reply:
+    metrics: dict[str, Any] = {}
+    state = None
+    if "trainer_state" in arguments:
+        state = arguments["trainer_state"] = _WatchedState(**vars(arguments["trainer_state"]))
+    value = finish(function(**arguments, log_metric=metrics.__setitem__, log_extra=lambda *_, **__: None))
+    logged = {str(key): float(number) for key, number in metrics.items()}
+    return Reply(_plain(value), metrics=logged, read_step=bool(state and state.step_was_read))
+
+
+def _call_on_rows(function: Callable[..., Any], arguments: dict[str, Any], home: str, finish: Finish) -> Reply:
+    """For each row, what it became or what went wrong."""
+    results: list[tuple[Any, str | None]] = []
+    for row in arguments["rows"]:
+        try:
+            results.append((_built_in(finish(function(row))), None))
+        except Exception as error:
+            results.append((None, _describe(error, home)))
+    return Reply(results)
+
+
+CALLERS = {"reward": _call_reward, "rows": _call_on_rows}
+
+
+def main(target: str, preload: str, kind: str) -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what the function prints must not land among the replies
     sys.stdout.reconfigure(line_buffering=True, errors="replace")  # type: ignore[union-attr]
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     with forgiving_output():
-        _serve(target, preload, requests, replies)
+        _serve(target, preload, kind, requests, replies)
 
 
-def _serve(target: str, preload: str, requests: Any, replies: Any) -> None:
+def _serve(target: str, preload: str, kind: str, requests: Any, replies: Any) -> None:
     home, _, name = target.rpartition(":")
 
     def send(reply: Reply) -> None:
@@ -95,16 +131,13 @@ def _serve(target: str, preload: str, requests: Any, replies: Any) -> None:
         return send(Reply(error=_describe(error, home)))
     send(Reply())
     loop = asyncio.new_event_loop()  # one for all calls, so that an async client can be kept between them
+
+    def finish(value: Any) -> Any:
+        return loop.run_until_complete(value) if inspect.isawaitable(value) else value
+
     while requests.peek(1):
-        metrics: dict[str, Any] = {}
         try:
-            arguments, state = pickle.load(requests), None
-            if "trainer_state" in arguments:
-                state = arguments["trainer_state"] = _WatchedState(**vars(arguments["trainer_state"]))
-            value = function(**arguments, log_metric=metrics.__setitem__, log_extra=lambda *_, **__: None)
-            value = loop.run_until_complete(value) if inspect.isawaitable(value) else value
-            logged = {str(key): float(number) for key, number in metrics.items()}
-            reply = Reply(_plain(value), metrics=logged, read_step=bool(state and state.step_was_read))
+            reply = CALLERS[kind](function, pickle.load(requests), home, finish)
         except BaseException as error:
             reply = Reply(error=_describe(error, home))
         send(reply)

@@ -1,0 +1,43 @@
+"""Prompts and gold answers as runs of formats 1 and 2 read them. Frozen, so that those runs resume on the same rows."""
+
+import json
+import re
+from typing import Any
+
+from grpo_lite.base.text import as_text
+from grpo_lite.data.cells import BadRow, checked
+from grpo_lite.data.golds import ACCOUNTING, DATE, ERROR_VALUE
+from grpo_lite.data.messages import Messages
+
+
+def read_prompt(value: Any) -> str | Messages:
+    if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content)"', value):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise BadRow("the prompt looks like chat messages, but is not valid JSON") from None
+    if isinstance(value, list | dict):
+        if not value or not all(
+            isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)
+            for item in value
+        ):
+            raise BadRow('chat messages should be a list of {"role": text, "content": text}')
+        return [{"role": checked(item["role"]), "content": checked(item["content"])} for item in value]
+    return checked(value if isinstance(value, str) and value.strip() else as_text(value))
+
+
+def read_gold(value: Any, numeric: bool, decimal: str, delimiter: str | None) -> str | None:
+    if not (text := as_text(value)):
+        return None
+    if ERROR_VALUE.fullmatch(text) or (numeric and (ACCOUNTING.fullmatch(text) or DATE.fullmatch(text))):
+        raise BadRow(f"the number in '{text}' may not be the one meant")
+    if not isinstance(value, str) or decimal == "point":
+        return checked(text)
+    guessing = decimal == "auto" and delimiter == ";" and numeric
+    if guessing and re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", text):
+        raise BadRow(f"'{text}' may be a decimal or a number of thousands; set data.decimal to point or comma")
+    if decimal == "comma" or guessing:
+        number = re.fullmatch(r"([-+]?(?:\d{1,3}(?:[. \xa0\u202f]\d{3})+|\d+))(?:,(\d+))?", text)
+        if number and (number[2] or not guessing):
+            return re.sub(r"[.\s]", "", number[1]) + (f".{number[2]}" if number[2] else "")
+    return checked(text)

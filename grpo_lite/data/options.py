@@ -1,0 +1,94 @@
+"""`data.choices`: a question's options shown with letters, and its gold answer as one of those."""
+
+import logging
+import re
+import string
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from grpo_lite.base.text import as_text
+from grpo_lite.data.cells import BadRow, cell, checked, structured
+
+log = logging.getLogger(__name__)
+
+LETTERS = string.ascii_uppercase
+
+
+@dataclass(frozen=True)
+class Options:
+    texts: list[str]
+    labels: list[str]  # as the data has them
+
+    def __str__(self) -> str:
+        return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, self.texts))
+
+
+def read_options(columns: dict[str, Any], names: str | Sequence[str]) -> Options:
+    value = (
+        structured(cell(columns, names), any_list=True) if isinstance(names, str) else [cell(columns, x) for x in names]
+    )
+    labels: Any = None
+    if isinstance(value, dict):
+        labels, value = (value.get("label"), value["text"]) if "text" in value else (list(value), list(value.values()))
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        labels, value = (
+            [item.get("label", item.get("key")) for item in value],
+            [item.get("text", item.get("value")) for item in value],
+        )
+    texts = [checked(as_text(item)) for item in value] if isinstance(value, list) else []
+    while texts and not texts[-1]:  # a question with fewer options than there are columns
+        texts.pop()
+    if not 2 <= len(texts) <= len(LETTERS) or not all(texts):
+        raise BadRow(f"data.choices should give a list of 2 to {len(LETTERS)} options, none of them empty")
+    lettered = [
+        re.match(rf"\(?{letter}\s?(?:\)\s*|[.:]\s+)(?=\S)", text, re.IGNORECASE) for letter, text in zip(LETTERS, texts)
+    ]
+    if all(lettered):
+        texts = [match.string[match.end() :] for match in lettered if match]
+    return Options(texts, [as_text(label).upper() for label in labels or LETTERS][: len(texts)])
+
+
+def _place(among: Sequence[str], text: str) -> int | None:
+    return among.index(text) if among.count(text) == 1 else None
+
+
+def _by_label(gold: Any, options: Options) -> int | None:
+    return _place(options.labels, as_text(gold).strip("().").upper())
+
+
+def _by_text(gold: Any, options: Options) -> int | None:
+    return _place(options.texts, as_text(gold))
+
+
+def _from_0(gold: Any, options: Options) -> int | None:
+    return _place([str(at) for at in range(len(options.texts))], as_text(gold))
+
+
+def _from_1(gold: Any, options: Options) -> int | None:
+    return _place([str(at + 1) for at in range(len(options.texts))], as_text(gold))
+
+
+Naming = Callable[[Any, Options], int | None]
+NAMINGS: dict[Naming, str] = {
+    _by_label: "an option's letter",
+    _from_0: "an option's number, counted from 0",
+    _by_text: "an option's text",
+    _from_1: "an option's number, counted from 1",
+}
+
+
+def naming_of(questions: Sequence[tuple[Any, Options]], source: str) -> Naming:
+    """One for the whole source, the one that fits the most: "2" can be a number from 0 or from 1, or a text."""
+    naming = max(NAMINGS, key=lambda naming: sum(naming(gold, options) is not None for gold, options in questions))
+    if naming is _from_1 or (naming is _from_0 and len(questions) >= 20 and all(naming(*x) != 0 for x in questions)):
+        log.warning(
+            "%s: no gold answer is 0. Each is read as %s; check that with `check --rows`.", source, NAMINGS[naming]
+        )
+    return naming
+
+
+def gold_letter(gold: Any, options: Options, naming: Naming) -> str:
+    if (at := naming(gold, options)) is None:
+        raise BadRow(f"the answer '{as_text(gold)[:60]}' is not {NAMINGS[naming]}, as the other rows' are")
+    return LETTERS[at]

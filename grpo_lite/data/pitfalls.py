@@ -1,0 +1,170 @@
+"""Signs that a task cannot be learned as it is given. Each is a warning that names its fix."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from grpo_lite.base.errors import brief
+from grpo_lite.base.text import as_text
+from grpo_lite.data.placeholders import placeholders
+from grpo_lite.data.prompts import Prompter
+from grpo_lite.data.records import plain_name
+from grpo_lite.data.rows import Row
+
+SAMPLE = 2000  # rows, for all but the search for equal prompts
+_OPTIONS = re.compile(r"options|choices|endings|candidates|(option|choice|op)_?[a-e1-5]|[a-d]")
+_CONTEXT = re.compile(
+    r"body|context|passage|input|story|text|paragraph|article|premise|hypothesis|table|sentence\d?|question|problem"
+)
+
+
+def pitfalls(
+    rows: Sequence[Row], prompter: Prompter, final_answer: Callable[[Row], Any] | None, as_text_gold: bool
+) -> list[str]:
+    """`final_answer` reads a row's gold as the deciding reward does; with `as_text_gold`, that compares mere text."""
+    sample = rows[:: 1 + len(rows) // SAMPLE]
+    prompts = [
+        "\n".join(message["content"] for message in prompter.messages(row.prompt, row.templated)) for row in sample
+    ]
+    found = [
+        *_unused_columns(sample, prompts, prompter),
+        *_placeholders(sample, prompts, prompter),
+        *_control_tokens(sample, prompter),
+    ]
+    if final_answer:
+        found += [
+            *_equal_prompts(rows, final_answer),
+            *_gold_in_prompt(sample, final_answer),
+            *_odd_golds(sample, final_answer, as_text_gold),
+        ]
+    return found
+
+
+def _equal_prompts(rows: Sequence[Row], final_answer: Callable[[Row], Any]) -> Iterator[str]:
+    firsts: dict[str, Row] = {}
+    pairs = ((firsts.setdefault(row.prompt_text, row), row) for row in rows)
+    clashes = [
+        (a, b)
+        for a, b in pairs
+        if a.answer != b.answer and a.variables == b.variables and final_answer(a) != final_answer(b)
+    ]
+    if clashes:
+        a, b = clashes[0]
+        differing = [
+            name for name, value in a.columns.items() if value != b.columns.get(name) and as_text(value) != a.answer
+        ]
+        fix = (
+            "If a part of the question is in another column "
+            f"({brief(', '.join(dict.fromkeys(map(plain_name, differing))), 80)}), put it into data.template."
+        )
+        yield (
+            f"{len(clashes):,} rows have the same prompt as an earlier one and another gold "
+            f"answer, first {a.where} and "
+            f"{b.where}. No model can get both right. {fix if differing else 'Correct one, or give a list of answers.'}"
+        )
+
+
+def _shows(prompt: str, value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(_shows(prompt, inner) for inner in value.values())
+    text = as_text(value[0] if isinstance(value, list) and value else value)
+    return not text or text[-40:] in prompt or text[:40] in prompt
+
+
+def _unused_columns(rows: Sequence[Row], prompts: Sequence[str], prompter: Prompter) -> Iterator[str]:
+    data, names = prompter.data, dict.fromkeys(plain_name(name) for row in rows[:50] for name in row.columns)
+    used = {plain_name(name) for name in (*placeholders(data.template or ""), data.answer or "answer")}
+
+    def unused(name: str) -> bool:
+        filled = [
+            (prompt, row.columns[name])
+            for row, prompt in zip(rows, prompts)
+            if as_text(row.columns.get(name)) not in ("", row.answer)
+        ]
+        return name not in used and 2 * sum(not _shows(*pair) for pair in filled) > len(filled)
+
+    if not data.choices and (options := [name for name in names if _OPTIONS.fullmatch(name) and unused(name)]):
+        setting = options[0] if len(options) == 1 else f"[{', '.join(options)}]"
+        yield f"The model never sees the options in {setting}. To show them, set data.choices={setting}."
+    for name in filter(unused, filter(_CONTEXT.fullmatch, names)):
+        yield (
+            f"The column '{name}' looks like a part of the question, and the model never sees it. "
+            f"To show it, set data.template to '{{{name}}} {{prompt}}'."
+        )
+    for name in filter(unused, {"system", "system_prompt"} & names.keys()) if not data.system_column else ():
+        yield f"The column '{name}' is not used. To make it each row's system prompt, set data.system_column={name}."
+
+
+def _placeholders(rows: Sequence[Row], prompts: Sequence[str], prompter: Prompter) -> Iterator[str]:
+    """`{answer}` and `{x}` are usually meant as they stand."""
+    counts = Counter(
+        name for prompt in prompts for name in placeholders(prompt[:5000]) if re.fullmatch(r"[\w.]{3,}", name)
+    )
+    for name, count in counts.items():
+        if count > 0.9 * len(prompts) and "answer" not in name.lower() and name != prompter.data.answer:
+            columns = brief(", ".join(dict.fromkeys(map(plain_name, rows[0].columns))), 150)
+            yield f"The model sees '{{{name}}}' as it stands. Only data.template is filled in, from: {columns}."
+
+
+def _control_tokens(rows: Sequence[Row], prompter: Prompter) -> Iterator[str]:
+    special = [token.content for token in prompter.tokenizer.added_tokens_decoder.values() if token.special]
+    if not prompter.chats or not special:
+        return
+    pattern = re.compile("|".join(map(re.escape, special)))
+    texts = (
+        (row, row.prompt if isinstance(row.prompt, str) else "".join(x["content"] for x in row.prompt)) for row in rows
+    )
+    if hit := next(((row, match) for row, text in texts if (match := pattern.search(text))), None):
+        row, match = hit
+        fix = "Remove it with data.map, unless that is meant."
+        if not match.string[: match.start()].strip():
+            fix = "The prompt seems to be in a chat template already, and would be in it twice: set data.chat=false."
+        yield f"The prompt of {row.where} holds {match[0]}, which the model reads as a control token. {fix}"
+
+
+def _gold_in_prompt(rows: Sequence[Row], final_answer: Callable[[Row], Any]) -> Iterator[str]:
+    def holds_gold(text: str, row: Row) -> bool:
+        gold = str(final_answer(row) or "")
+        return bool(gold) and gold in text and bool(re.search(rf"(?<![\w.]){re.escape(gold)}(?!\w|\.\d)", text))
+
+    begun = [row for row in rows if isinstance(row.prompt, list) and row.prompt[-1]["role"] == "assistant"]
+    if 2 * sum(holds_gold(row.prompt[-1]["content"], row) for row in begun) > len(begun):  # type: ignore[index]
+        yield (
+            f"The prompt of {begun[0].where} ends with the assistant's reply, which holds the "
+            "gold answer, and the model "
+            "would only continue it. Set data.last_reply=drop."
+        )
+        return
+
+    def asks_with_gold(row: Row) -> bool:
+        texts = (
+            [row.prompt] if isinstance(row.prompt, str) else [x["content"] for x in row.prompt if x["role"] != "tool"]
+        )
+        return not re.fullmatch("[A-Z]", str(final_answer(row))) and holds_gold("\n".join(texts), row)
+
+    if (
+        len(rows) >= 5
+        and len({row.answer for row in rows}) > len(rows) ** 0.5
+        and sum(map(asks_with_gold, rows)) > 0.9 * len(rows)
+    ):
+        yield (
+            f"Nearly every prompt holds its own gold answer, as that of {rows[0].where} does. Unless the task is to "
+            "pick it out, the model will learn to copy. Check data.prompt and data.template."
+        )
+
+
+def _odd_golds(rows: Sequence[Row], final_answer: Callable[[Row], Any], as_text_gold: bool) -> Iterator[str]:
+    if as_text_gold and 2 * sum(len(str(final_answer(row)).split()) > 15 for row in rows) > len(rows):
+        yield (
+            "The gold answers look like whole worked solutions, and exact_match wants them word for word. Set "
+            "data.answer to a column with the final answer, or use numeric_answer or math_answer."
+        )
+    numbers = (
+        row for row in rows if row.golds and len(row.golds) > 1 and all(re.fullmatch(r"-?\d+", x) for x in row.golds)
+    )
+    if row := next(numbers, None):
+        yield (
+            f"The gold answer of {row.where} is a list of numbers, and any one of them counts as right. "
+            "If the whole list is the answer, set data.list_answers=whole."
+        )

@@ -1,0 +1,113 @@
+"""Reading a number as an exact fraction, in linear time. One that is a part of an expression is not read at all."""
+
+import re
+import unicodedata
+from collections import deque
+from fractions import Fraction
+
+MAX_DIGITS = 200
+NEAR = 24  # characters on each side of a number that are searched for an operator
+
+_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_UNIT_POWER = re.compile(r"(?<=[ckd\d ]m|in|ft|yd|/s)\^\{?[23]\}?(?<!\d.\d)|(?<=[a-z]\})\^\{?[23]\}?|\^\{?\\circ\}?")
+_DECORATION = re.compile(r"\\(?:left|right|displaystyle|quad|[;: ])|\*\*|`|</?(?:[biu]|em|strong)>")
+_WRAPPER = re.compile(r"\\(?:text|math)[a-z]{0,6}\{([^{}]{0,200}+)\}")
+_SHORT_FRACTION = re.compile(r"(\\[dt]?frac) ?(\d|\{\d{1,200}+\}) ?(\d|\{)")
+_NUMBER = re.compile(
+    r"""
+    (?P<minus>(?<![A-Za-z\d)}])-|\b(?:minus|negative)\ )? (?:\\?[$€£¥](?P<minus_after>-)?)?
+    (?: (?P<whole>\d++\ ?)? \\[dt]?frac\{(?P<top>-?\d++(?:\.\d++)?)\}\{(?P<bottom>\d++(?:\.\d++)?)\}
+      | (?P<mixed>\d++)\ (?P<mixed_top>\d++)/(?P<mixed_bottom>\d++)
+      | (?P<plain>\d++(?:(?:,|\{,\}|\\,|,\\!|[\xa0\u202f\u2009])\d{3}(?!\d))*+(?:\.\d++)? | (?<![\w.])\.\d++)
+        (?: e(?P<exponent>[-+]?\d++)
+          | \ ?(?:\\times|\\cdot|[×x*·])\ ?10\^(?:[{(](?P<power>[-+]?\d++)[})]|(?P<bare>-?\d++)) )?
+        (?:\ ?/\ ?(?P<divisor>\d++(?:\.\d++)?))?
+    ) (?:\ {1,2}(?P<scale>hundred|thousand|[mb]illion|trillion)\b)?""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_VARIABLE = r"(?<![\w'’\\])[b-hj-z]"
+_BEFORE = re.compile(
+    rf"""(?: [-^×·÷/√±∓≤≥≠_|] | (?<![-=\w])[<>] | [<>!]= | (?:[\d)}}]|{_VARIABLE})\ ?[+*<>]
+           | \d\ ?x\ | \}}\{{ | \d\ or\b
+           | \\(?!approx|boxed|fbox|to\b|[rR]ightarrow|implies|therefore)[a-zA-Z]++(?:\[\d\])?
+           | \b(?:sqrt|log|ln|sin|cos|tan|not)
+         ) [ ({{]*+ $""",
+    re.VERBOSE,
+)
+_AFTER = re.compile(
+    r"""[)}]*+ (?: \ ?(?: [\^×·÷√π±∓<≤≥≠](?!/|[a-z]{1,6}>) | \\(?![$%,!)\]]|\\|boxed|fbox|circ|degree)[a-zA-Z]
+                       | [-+*/]\ ?(?:[\d\\(]|[abcinxyz]\b) | [xyz]\b | pi\b
+                       | (?:squared|cubed|factorial)\b | or\ (?:more|less|-?\d) )
+                | [abcin]\b | \( | \.\\ | \.\.\.\d )""",
+    re.VERBOSE,
+)
+_WORD = re.compile(r"(?<!\\)\b[^\W\d_]{2}")
+
+
+def _plain(text: str) -> str:
+    """With one spelling for each thing."""
+    if not text.isascii():
+        text = re.sub("[⁰¹²³⁴-⁹⁻]++", lambda match: f"^{{{match[0].translate(_SUPERSCRIPTS)}}}", text)
+        text = re.sub("[¼-¾⅐-⅞]", lambda match: " " + unicodedata.normalize("NFKC", match[0]).replace("⁄", "/"), text)
+        text = re.sub("[！-～]", lambda match: unicodedata.normalize("NFKC", match[0]), text)
+        text = re.sub("[−–‐‑]", "-", text).replace("  ", " ")
+    text = _UNIT_POWER.sub("", text) if "^" in text else text
+    if "\\" in text:
+        text = _WRAPPER.sub(r"\1", _WRAPPER.sub(r"\1", text))
+        text = _SHORT_FRACTION.sub(
+            lambda m: m[1] + "".join(x if "{" in x else f"{{{x}}}" for x in m.groups()[1:]), text
+        )
+    return _DECORATION.sub(lambda match: " " if match[0] in ("\\ ", "\\;", "\\quad") else "", text)
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+    exponent = match["exponent"] or match["power"] or match["bare"] or "0"
+    if len(match[0]) > MAX_DIGITS or len(exponent) > 4:
+        return None
+    try:
+        if match["plain"]:
+            digits = re.sub(r"[^\d.]", "", match["plain"])
+            value = Fraction(f"{digits}e{exponent}") / Fraction(match["divisor"] or 1)
+        else:
+            fraction = Fraction(match["top"] or match["mixed_top"]) / Fraction(match["bottom"] or match["mixed_bottom"])
+            value = int(match["whole"] or match["mixed"] or 0) + fraction
+    except ZeroDivisionError:
+        return None
+    value *= _SCALES.get((match["scale"] or "").lower(), 1)
+    return -value if match["minus"] or match["minus_after"] else value
+
+
+def _standing_alone(match: re.Match[str]) -> Fraction | None:
+    text, start, end = match.string, *match.span()
+    before, after = text[max(0, start - NEAR) : start], text[end : end + NEAR]
+    if re.search(r"\n *+- $", before) and _WORD.match(after.lstrip(" ")):  # an item of a list
+        before = ""
+    # In a sentence, "!" is an exclamation mark.
+    factorial = re.match(r"\)?!", after) and (re.match(r"\)?![$\\}.!]", after) or not _WORD.search(before))
+    if factorial or _BEFORE.search(before.rpartition("\n")[2]) or _AFTER.match(after):
+        return None
+    return _value(match)
+
+
+def only_number(text: str) -> Fraction | None:
+    """The number that `text` states, after any `=`. None if it states none, or several, or an expression."""
+    if text.isdecimal() and len(text) <= MAX_DIGITS:
+        return Fraction(int(text))
+    if text.count("=") > 1 and re.search(r"\bor\b|[,;] ", text):
+        return None
+    text = re.split(r"(?<![<>!])=", _plain(text))[-1]
+    text = re.sub(r"^[\s$(\\]{0,8}+-[\s]{1,3}+", "-", text)  # at the start, a dash can only be a sign
+    values = set(map(_standing_alone, _NUMBER.finditer(text)))
+    return values.pop() if len(values) == 1 else None
+
+
+def last_number(text: str) -> Fraction | None:
+    last = deque(_NUMBER.finditer(_plain(text)), maxlen=1)
+    return _standing_alone(last[0]) if last else None
+
+
+def number_in_words(text: str) -> Fraction | None:
+    """As `only_number`, if there is nothing else but words: no variable, bracket or command."""
+    rest = _NUMBER.sub(" 0", _plain(text))
+    return only_number(text) if re.fullmatch(r"(?:[\s.,:$%-]|\\[$%]|0(?!\w)|[^\W\d_]{2,}+|a )*+", rest) else None

@@ -1,0 +1,220 @@
+"""Replies as models write them, graded as a person would. The right scores are model-labelled."""
+
+from fractions import Fraction
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from grpo_lite import rewards
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=400)
+
+CASES = [  # reward, reply, gold, right score
+    ("multiple_choice", "The correct answer is:\n\n**B) Venus**", "B", 1),
+    ("multiple_choice", "**Answer**: B", "B", 1),
+    ("multiple_choice", "Answer:\nB", "B", 1),
+    ("multiple_choice", "Answer : B", "B", 1),
+    ("multiple_choice", "Answer: $B$", "B", 1),
+    ("multiple_choice", "The correct option is B.", "B", 1),
+    ("multiple_choice", "B\n\nVenus is hottest.", "B", 1),
+    ("multiple_choice", "<answer>The answer is B</answer>", "B", 1),
+    ("multiple_choice", "B. Vitamin C", "B", 1),
+    ("multiple_choice", "The answer is B, I think.", "B", 1),
+    ("multiple_choice", "To answer I need the mass.\nAnswer: B", "B", 1),
+    ("multiple_choice", r"\boxed{\textbf{(B) } 12}", "B", 1),
+    ("multiple_choice", "So \\boxed{F = ma} holds.\nAnswer: B", "B", 1),
+    ("multiple_choice", "Answer B is wrong; C is right.", "B", 0),
+    ("multiple_choice", "To answer I need more facts.", "I", 0),
+    ("multiple_choice", "#### Reasoning\nVenus is hottest.\n\\boxed{B}", "B", 1),
+    ("exact_match", "#### Step 1\nIt is the capital.\n<answer>Paris</answer>", "Paris", 1),
+    ("math_answer", "#### Step 1: Halve\nThe answer is $\\frac{1}{2}$.", "0.5", 1),
+    ("math_answer", "### 1. $x > 0$\nFine.\n\\boxed{3}", "3", 1),
+    ("numeric_answer", "### 3 Steps\nAdd.\n\\boxed{7}", "7", 1),
+    ("numeric_answer", "I will use \\boxed{}. So \\boxed{42}", "42", 1),
+    ("math_answer", "Fill in \\boxed{\\phantom{0}}. It is \\boxed{6}.", "6", 1),
+    ("math_answer", r"\boxed{7}", r"The roots are $\boxed{3}$ and $\boxed{7}$.", 0),
+    ("math_answer", r"\boxed{3, 7}", r"The roots are $\boxed{3}$ and $\boxed{7}$.", 1),
+    ("math_answer", r"\boxed{3} and \boxed{7}", "3, 7", 1),
+    ("math_answer", r"\boxed{4500}", "4.5e3", 1),
+    ("math_answer", r"\boxed{3 \times 10^{-9}}", "3e-9", 1),
+    ("math_answer", r"\boxed{0.0000001}", "0.0000003", 0),
+    ("math_answer", r"Answer: 2\sqrt{3}", r"2\sqrt{3}", 1),
+    ("math_answer", r"Answer: 2\sqrt{3}", "2", 0),
+    ("math_answer", "<answer>There are 42 apples</answer>", "42", 1),
+    ("numeric_answer", "答案是-5", "5", 0),
+    ("numeric_answer", "答案是-5", "-5", 1),
+    ("numeric_answer", r"\boxed{- 5}", "5", 0),
+    ("numeric_answer", r"\boxed{- \frac{1}{2}}", "-0.5", 1),
+    ("numeric_answer", r"\boxed{\frac12}", "0.5", 1),
+    ("numeric_answer", r"\boxed{5!}", "5", 0),
+    ("numeric_answer", r"\boxed{3 \times 3}", "3", 0),
+    ("numeric_answer", r"So it is 2\sqrt{3}", "3", 0),
+    ("exact_match", "Paris", ["Paris", "City of Light"], 1),
+    ("math_answer", r"\boxed{4, 9}", ["4,9"], 1),
+    ("exact_match", "Cafe\u0301", "Caf\u00e9", 1),
+    ("exact_match", "a", "a*", 0),
+    ("multiple_choice", "Answer: A planet that is hot.", "A", 0),
+    ("multiple_choice", "The answer is a planet.", "A", 0),
+    ("multiple_choice", "The answer is A because it is hot.", "A", 1),
+    ("multiple_choice", "The answer is not B.", "B", 0),
+    ("multiple_choice", "I would not choose B. The answer is C.", "C", 1),
+    ("multiple_choice", "Answer B is wrong; C is right.", "C", 1),
+    ("multiple_choice", "Option A: too cold.\nOption B: too hot.", "A", 0),
+    ("multiple_choice", "A) 3\nB) 4\nC) 5", "A", 0),
+    ("multiple_choice", "A\nB\nC", "C", 0),
+    ("multiple_choice", "A or B is correct.", "B", 0),
+    ("multiple_choice", "Answer: B. Or maybe C.", "B", 0),
+    ("multiple_choice", "The answer is B, not C.", "B", 1),
+    ("multiple_choice", "x = 12\nHence, option C", "C", 1),
+    ("multiple_choice", "so 45\nanswer :c", "C", 1),
+    ("multiple_choice", "The speed is 60 km/h.\nANSWER:D", "D", 1),
+    ("multiple_choice", "So the time is 5 days.\nE", "E", 1),
+    ("multiple_choice", "答案是B", "B", 1),
+    ("multiple_choice", "It is rich in Vitamin C", "C", 0),
+    ("numeric_answer", "The answer is 42!", "42", 1),
+    ("numeric_answer", "So it is $5!$", "5", 0),
+    ("numeric_answer", "It is 11 or 12", "12", 0),
+    ("numeric_answer", "So 3 + 4 = 7.", "7", 1),
+    ("numeric_answer", "Totals:\n- 5 apples", "5", 1),
+    ("numeric_answer", "It is minus 5", "5", 0),
+    ("numeric_answer", "He drove at 60 km/h", "60", 1),
+    ("numeric_answer", r"So \( x = 18 \) dollars.", "18", 1),
+    ("numeric_answer", r"It takes \[ 3 \text{ hours} \]", "3", 1),
+    ("numeric_answer", r"\boxed{45^\circ}", "45", 1),
+    ("numeric_answer", "It is 12 m².", "12", 1),
+    ("numeric_answer", "<b>7</b>", "7", 1),
+    ("numeric_answer", "#### 18 dollars\nThat took 3 steps.", "18", 1),
+    ("numeric_answer", "#### Step 3", "3", 0),
+    ("numeric_answer", "1.5", "1½", 1),
+    ("numeric_answer", "2000000", "2 million", 1),
+    ("numeric_answer", "10", "10³", 0),
+    ("numeric_answer", r"\boxed{4.5 \times 10^{3}}", "4500", 1),
+    ("math_answer", r"\boxed{5!}", "5", 0),
+    ("math_answer", r"\boxed{- 5}", "5", 0),
+    ("math_answer", r"\boxed{2t}", "2", 0),
+    ("math_answer", r"So it is 2\sqrt{3}", "3", 0),
+    ("math_answer", r"\boxed{3} \boxed{7} \boxed{8}", "3, 7", 0),
+    ("math_answer", r"\boxed{3} \boxed{7}", "(3, 7)", 0),
+    ("math_answer", r"\boxed{1} \boxed{250}", "1,250", 0),
+    ("math_answer", "It is $3$ or $4$.", "4", 0),
+    ("math_answer", r"\boxed{(2, 4)}", "(2,4)", 1),
+    ("math_answer", r"\boxed{\frac{1}{3000000}}", r"\frac{1}{4000000}", 0),
+    ("math_answer", r"\boxed{0.333333}", r"\frac{1}{3}", 1),
+    ("math_answer", r"\boxed{\text{Evelyn}}", r"\text{Evelyn}", 1),
+    ("exact_match", "x2", "x²", 0),
+    ("exact_match", "Work.\n#### Paris", "Paris", 1),
+    ("exact_match", "[1, 2]", [1, 2], 1),
+]
+
+
+@pytest.mark.parametrize(("name", "reply", "gold", "score"), CASES, ids=lambda value: str(value)[:30])
+def test_cases(name, reply, gold, score):
+    assert getattr(rewards, name)([reply], [gold]) == [score]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "#### Step 1\nAdd.",
+        "#### Reasoning\nAdd.",
+        r"\boxed{}",
+        r"\boxed{\phantom{0}}",
+        "<answer>...</answer>",
+        r"\boxed{\text{your answer}}",
+    ],
+)
+def test_headings_and_placeholders_are_no_answers(text):
+    assert rewards.answer_format([text, text + "\n\\boxed{7}"]) == [0, 1]
+    for reward in (rewards.numeric_answer, rewards.exact_match, rewards.math_answer):
+        assert reward([text + "\n\\boxed{7}"], ["7"], strict=True) == [1]
+    assert rewards.countdown([text + "\n\\boxed{3+4}"], [[3, 4]], [7]) == [1]
+
+
+OPENINGS = st.sampled_from(["", "### 2 Steps\nFirst add 3.\n", "I will use \\boxed{}.\n", "<think>\\boxed{1}</think>"])
+PLACES = st.sampled_from(
+    ["\\boxed{X}", "$\\boxed{X}$.", "<answer> X </answer>", "#### X", "The answer is X.", "Answer: X"]
+)
+DECORATIONS = st.sampled_from(
+    ["X", "**X**", "$X$", "\\text{X}", "\\mathbf{X}", "x = X", "X apples", "X \\text{ cm}", "\\(X\\)"]
+)
+SPELLINGS = st.sampled_from(["{:.2f}", "{:,.2f}", "{:.12e}", "{:.4f}"])
+NUMBERS = st.integers(-(10**7), 10**7).map(lambda cents: Fraction(cents, 100))
+
+
+def spelled(number, spelling, *wrappers):
+    text = spelling.format(float(number))
+    for wrapper in wrappers:
+        text = wrapper.replace("X", text)
+    return text
+
+
+@seeded
+@given(OPENINGS, NUMBERS, SPELLINGS, DECORATIONS, PLACES)
+def test_a_decorated_number_keeps_its_score_and_earns_no_other(opening, number, spelling, decoration, place):
+    if place.startswith("####") and not decoration.startswith(("X", "*", "$")):
+        place = "#### Answer: X"
+    text = opening + spelled(number, spelling, decoration, place)
+    others = {-number, number + Fraction(1, 100), number * 10, Fraction(int(number)), Fraction(3), Fraction(1)} - {
+        number
+    }
+    assert rewards.numeric_answer([text] * (1 + len(others)), [number, *others]) == [1] + [0] * len(others)
+
+
+OPERATIONS = [
+    "- X",
+    "X!",
+    "\\sqrt{X}",
+    "2\\sqrt{X}",
+    "X\\sqrt{2}",
+    "X^2",
+    "2^{X}",
+    "X\\pi",
+    "X \\times X",
+    "X + X",
+    "\\frac{y}{X}",
+    "\\frac{X}{y}",
+]
+OPERATIONS += ["-(X)", "Xx", "y/X", "y > X", "y \\le X", "\\pm X", "\\log X", "√X", "X²", "X - y", "y + X", "X million"]
+
+
+@seeded
+@given(st.integers(4, 999), st.sampled_from(OPERATIONS), st.sampled_from(["X", "**X**", "$X$"]), PLACES)
+def test_no_operator_is_dropped_under_any_decoration(number, operation, decoration, place):
+    if operation == "X!" and place[0] in "TA":  # in a sentence, that is an exclamation
+        decoration = "$X$"
+    assert rewards.numeric_answer([spelled(number, "{:.0f}", operation, decoration, place)], [number]) == [0]
+
+
+@settings(seeded, max_examples=100)
+@given(st.integers(1, 99), st.integers(-20, 20), st.sampled_from(["{}e{}", "{} \\times 10^{{{}}}"]), PLACES)
+def test_scientific_notation_at_any_size(digits, exponent, spelling, place):
+    text = place.replace("X", spelling.format(digits, exponent))
+    golds = [f"{digits}e{exponent}", f"{digits + 1}e{exponent}", f"{digits}e{exponent - 1}"]
+    assert rewards.numeric_answer([text] * 3, golds) == rewards.math_answer([text] * 3, golds) == [1, 0, 0]
+
+
+LETTERS = st.sampled_from("ABCDEFGHIJ")
+CHOICES = st.sampled_from(["X", "(X)", "**X**", "$X$", "X) Venus", "\\textbf{(X)}", "option X", "[X]", "X. Vitamin K"])
+INTRODUCTIONS = PLACES | st.sampled_from(
+    ["X", "**Final answer**:\n\nX", "The correct choice is X", "I choose X", "ANSWER : X"]
+)
+
+
+@seeded
+@given(LETTERS, CHOICES, INTRODUCTIONS)
+def test_a_decorated_choice_keeps_its_score_and_earns_no_other(letter, decoration, place):
+    text = place.replace("X", decoration.replace("X", letter))
+    assert rewards.multiple_choice([text] * 10, list("ABCDEFGHIJ")) == [other == letter for other in "ABCDEFGHIJ"]
+
+
+@seeded
+@given(
+    st.lists(LETTERS, min_size=2, max_size=2, unique=True),
+    st.sampled_from([" or ", ", ", "/", " and ", ", or maybe "]),
+    st.sampled_from(["X", "(X)", "**X**", "option X"]),
+    INTRODUCTIONS,
+)
+def test_naming_two_choices_never_pays(letters, joint, decoration, place):
+    text = place.replace("X", joint.join(decoration.replace("X", letter) for letter in letters))
+    assert rewards.multiple_choice([text] * 2, letters) == [0, 0]
