@@ -11,12 +11,18 @@ from grpo_lite.base.errors import InputError, RunError
 from grpo_lite.base.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from grpo_lite.environments.text import TextEnvironment
     from grpo_lite.recipe import Recipe, load_recipe
     from grpo_lite.training.trainer import train
 
-__all__ = ["InputError", "Recipe", "RunError", "load_recipe", "train"]
+__all__ = ["InputError", "Recipe", "RunError", "TextEnvironment", "load_recipe", "train"]
 
-_HOMES = {"Recipe": "recipe", "load_recipe": "recipe", "train": "training.trainer"}
+_HOMES = {
+    "Recipe": "recipe",
+    "TextEnvironment": "environments.text",
+    "load_recipe": "recipe",
+    "train": "training.trainer",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,8 @@
 """The child process of `process.py`: imports one function and calls it for each request."""
 
 import asyncio
+import contextlib
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -10,8 +12,9 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from grpo_lite.base.errors import brief, suggest
@@ -19,6 +22,8 @@ from grpo_lite.base.process import Reply
 from grpo_lite.base.streams import forgiving_output
 
 Finish = Callable[[Any], Any]  # awaits a result, if it has to be awaited
+
+_USERS_FILES: set[str] = set()
 
 
 class _WatchedState(SimpleNamespace):
@@ -42,18 +47,53 @@ def _module_name(file: Path) -> str:
     return ".".join(parts)
 
 
-def _load(home: str, name: str) -> Callable[..., Any]:
+@functools.cache
+def _module(home: str) -> ModuleType:
     if home.endswith(".py"):
+        _USERS_FILES.add(home)
         spec = importlib.util.spec_from_file_location(_module_name(Path(home)), home)
         assert spec and spec.loader
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-    else:
-        module = importlib.import_module(home)
+        return module
+    return importlib.import_module(home)
+
+
+def load(target: str) -> Callable[..., Any]:
+    """`file.py:name` or `module:name`."""
+    home, _, name = target.rpartition(":")
+    module = _module(home)
     if not callable(function := getattr(module, name, None)):
         known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise LookupError(f"{Path(home).name} has no function '{name}'. {suggest(name, known)}")
     return function
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """An environment on its way to a reward's process. What cannot be pickled, such as a socket, is left out."""
+
+    target: str  # that made it
+    kind: bytes
+    attributes: dict[str, bytes]
+
+    @classmethod
+    def of(cls, instance: Any, target: str) -> "Snapshot":
+        attributes, kind = {}, pickle.dumps(SimpleNamespace)
+        with contextlib.suppress(Exception):
+            kind = pickle.dumps(type(instance))
+        for name in (*getattr(instance, "__dict__", ()), *getattr(instance, "__slots__", ())):
+            with contextlib.suppress(Exception):
+                attributes[name] = pickle.dumps(getattr(instance, name))
+        return cls(target, kind, attributes)
+
+    def restore(self) -> Any:
+        load(self.target)
+        kind = pickle.loads(self.kind)
+        instance = kind.__new__(kind)
+        for name, value in self.attributes.items():
+            object.__setattr__(instance, name, pickle.loads(value))
+        return instance
 
 
 def _plain(value: Any) -> Any:
@@ -66,10 +106,10 @@ def _plain(value: Any) -> Any:
     return float(value) if hasattr(value, "__float__") else f"a {type(value).__name__}"
 
 
-def _describe(error: BaseException, home: str) -> str:
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == home]
+def _describe(error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in _USERS_FILES]
     hint = " Give the function a **kwargs parameter." if "unexpected keyword argument" in str(error) else ""
-    return brief(error) + (f" ({Path(home).name}, line {lines[-1]})" if lines else "") + hint
+    return brief(error) + (f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else "") + hint
 
 
 def _built_in(value: Any) -> Any:
@@ -82,28 +122,35 @@ def _built_in(value: Any) -> Any:
     return value if value is None or type(value) in (bool, int, float, str, bytes) else str(value)
 
 
-def _call_reward(function: Callable[..., Any], arguments: dict[str, Any], home: str, finish: Finish) -> Reply:
+def _call_reward(function: Callable[..., Any], arguments: dict[str, Any], finish: Finish) -> Reply:
     metrics: dict[str, Any] = {}
     state = None
     if "trainer_state" in arguments:
         state = arguments["trainer_state"] = _WatchedState(**vars(arguments["trainer_state"]))
+    if arguments.get("environments") and isinstance(arguments["environments"][0], Snapshot):
+        arguments["environments"] = [snapshot.restore() for snapshot in arguments["environments"]]
     value = finish(function(**arguments, log_metric=metrics.__setitem__, log_extra=lambda *_, **__: None))
     logged = {str(key): float(number) for key, number in metrics.items()}
     return Reply(_plain(value), metrics=logged, read_step=bool(state and state.step_was_read))
 
 
-def _call_on_rows(function: Callable[..., Any], arguments: dict[str, Any], home: str, finish: Finish) -> Reply:
+def _call_on_rows(function: Callable[..., Any], arguments: dict[str, Any], finish: Finish) -> Reply:
     """For each row, what it became or what went wrong."""
     results: list[tuple[Any, str | None]] = []
     for row in arguments["rows"]:
         try:
             results.append((_built_in(finish(function(row))), None))
         except Exception as error:
-            results.append((None, _describe(error, home)))
+            results.append((None, _describe(error)))
     return Reply(results)
 
 
-CALLERS = {"reward": _call_reward, "rows": _call_on_rows}
+def _call_directly(function: Callable[..., Any], arguments: dict[str, Any], finish: Finish) -> Reply:
+    """For a function of our own, which calls the user's."""
+    return Reply(function(finish, **arguments))
+
+
+CALLERS = {"reward": _call_reward, "rows": _call_on_rows, "direct": _call_directly}
 
 
 def main(target: str, preload: str, kind: str) -> None:
@@ -117,8 +164,6 @@ def main(target: str, preload: str, kind: str) -> None:
 
 
 def _serve(target: str, preload: str, kind: str, requests: Any, replies: Any) -> None:
-    home, _, name = target.rpartition(":")
-
     def send(reply: Reply) -> None:
         replies.write(pickle.dumps(reply))
         replies.flush()
@@ -126,9 +171,9 @@ def _serve(target: str, preload: str, kind: str, requests: Any, replies: Any) ->
     try:
         if preload:
             importlib.import_module(preload)
-        function = _load(home, name)
+        function = load(target)
     except BaseException as error:
-        return send(Reply(error=_describe(error, home)))
+        return send(Reply(error=_describe(error)))
     send(Reply())
     loop = asyncio.new_event_loop()  # one for all calls, so that an async client can be kept between them
 
@@ -137,7 +182,7 @@ def _serve(target: str, preload: str, kind: str, requests: Any, replies: Any) ->
 
     while requests.peek(1):
         try:
-            reply = CALLERS[kind](function, pickle.load(requests), home, finish)
+            reply = CALLERS[kind](function, pickle.load(requests), finish)
         except BaseException as error:
-            reply = Reply(error=_describe(error, home))
+            reply = Reply(error=_describe(error))
         send(reply)

@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Console
 
 from grpo_lite.cli.output import err, literal, out, say, table
+from grpo_lite.data.messages import transcript
 from grpo_lite.recipe import Recipe
 from grpo_lite.recipe.idle_settings import idle_settings
 from grpo_lite.rewards.criterion import Score
@@ -27,6 +28,13 @@ def run_check(recipe: Recipe, rows: bool, sample: int) -> None:
             line = json.dumps({"prompt": row.prompt_text, "answer": row.answer or ""}, ensure_ascii=not out.is_terminal)
             print(literal(line).plain if out.is_terminal else line)
         _describe(checked, rubric, console)
+        if checked.demonstrations:
+            first = checked.demonstrations[0].trajectory
+            say(
+                f"{len(checked.demonstrations):,} demonstrations. The first goes on from its prompt with:",
+                console=console,
+            )
+            say(checked.prompter.tokenizer.decode(first.tokens), "cyan", console)
         if recipe.train.epochs:
             say(f"train.epochs={recipe.train.epochs:g} is {rubric.steps:,} steps.", console=console)
         for warning in idle_settings(recipe):
@@ -69,27 +77,41 @@ def _describe(checked: Checked, rubric: Rubric, console: Console) -> None:
         [t.label, f"{t.weight:g}", *(_mean(s) if s else "needs --sample" for s in (t.gold, t.blank))]
         for t in checked.trials
     ]
-    console.print(table(["Reward", "weight", "on gold answers", "on empty replies"], rows))
+    if rows:
+        console.print(table(["Reward", "weight", "on gold answers", "on empty replies"], rows))
 
 
 def _sample(recipe: Recipe, checked: Checked, rubric: Rubric, count: int, console: Console) -> None:
     from grpo_lite.training import loading
     from grpo_lite.training.metrics import reward_metrics
+    from grpo_lite.training.rolling import roll_out
     from grpo_lite.training.scoring import Scorer
 
     say(f"Sampling {count} groups of {recipe.rollout.group_size}")
     engine = loading.load_for_inference(recipe, checked.config, checked.prompter)
     examples = checked.dataset.batch(0, count, recipe.train.seed)
     params = loading.sampling_params(recipe, checked.prompter)
-    rollout = engine.rollout([example.tokens for example in examples], params, (recipe.train.seed,))
-    groups = Scorer(checked.prompter, rubric, engine.world).score(examples, rollout.groups, 0)
+    rollout = roll_out(engine, checked.player, examples, params, (recipe.train.seed,))
+    groups = Scorer(checked.prompter, rubric, engine.world, checked.player).score(examples, rollout.groups, 0)
     found = reward_metrics(groups, recipe.loss)
     useful, cut = found["useful_groups"], found["completions/clipped_ratio"]
-    say("\nOne completion:", console=console)
-    say(groups[0].attempts[0].text + "\n", "cyan", console)
+    first = groups[0].attempts[0]
+    say(f"\nOne {'episode' if first.messages else 'completion'}:", console=console)
+    say((transcript(first.messages) if first.messages else first.text) + "\n", "cyan", console)
     rows = [[label, _mean([found[f"rewards/{label}/mean"]])] for label in groups[0].parts]
     console.print(table(["Reward", "on sampled completions"], rows))
     lines = [f"{useful:.0%} of groups have rewards that differ, and would teach something."]
+    if checked.player:
+        lines.append(
+            f"An episode has {found['episodes/turns']:.1f} turns and "
+            f"{found['tools/call_frequency']:.1f} tool calls on average."
+        )
+        if checked.prompter.tools and not found["tools/call_frequency"]:
+            lines[-1] += (
+                " The model may need demonstrations first: add an sft section."
+                if not recipe.sft
+                else " That is before the cold start."
+            )
     if useful < 0.2:
         lines.append(_why_nothing_is_taught(found, checked.trials, recipe))
     lines.append(

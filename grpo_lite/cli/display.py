@@ -36,6 +36,11 @@ def sparkline(history: History, name: str, width: int = 30) -> str:
     return "".join(bars[round((value - low) / ((high - low) or 1) * (len(bars) - 1))] for value in values)
 
 
+def _episodes(now: dict[str, Any]) -> str:
+    calls = f"{now['tools/call_frequency']:.1f} tool calls, {now['tools/failure_frequency']:.0%} of them failed"
+    return f"{now['episodes/turns']:.1f} turns, {calls}"
+
+
 class Display(Watcher):
     def __init__(self) -> None:
         self.steps, self.predicted = 0, 0.0
@@ -83,6 +88,7 @@ class Display(Watcher):
             "useful groups": f"{statistics.fmean(map(useful_share, recent)):.0%}",
             "length": f"{now['completions/mean_length']:.0f} tokens, {now['completions/clipped_ratio']:.0%} cut off",
             "KL": f"{kl}   entropy {now['entropy']:.2f}   gradient norm {now['grad_norm']:.2f}",
+            **({"episodes": _episodes(now)} if "episodes/turns" in now else {}),
             "memory": memory,
             "prompt": brief(
                 sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"], 150
@@ -97,17 +103,20 @@ class Display(Watcher):
         self.live.start()
         self.live.update(Panel(Group(ProgressBar(self.steps, now["step"]), "", grid), title=title), refresh=True)
 
-    def evaluated(self, evaluation: dict[str, Any]) -> None:
+    def evaluated(self, evaluation: dict[str, Any], what: str | None = None) -> None:
         means = gain.shown_means(evaluation)
         if len(evaluation["rewards"]) == 1 or gain.has_accuracy(evaluation):
             means = {name: value for name, value in means.items() if not name.startswith("rewards/")}
         scores = [f"{in_words(name.removeprefix('rewards/'))} {number(value)}" for name, value in means.items()]
         if unscored := gain.unscored(evaluation):
             scores.append(f"{unscored} rows not scored")
-        say(f"Held out, step {evaluation['step']}: {', '.join(scores)}")
+        what = what or f"step {evaluation['step']}"
+        say(f"Held out, {what}: {', '.join(scores)}")
 
     def finished(self, folder: Path) -> None:
         self.live.stop()
-        if (result := folder / "eval.json").exists():
-            say(verdict(json.loads(result.read_bytes())), "bold", out)
+        phases = {"SFT: ": folder / "sft", "GRPO: ": folder} if (folder / "sft").is_dir() else {"": folder}
+        for label, phase in phases.items():
+            if (result := phase / "eval.json").exists():
+                say(label + verdict(json.loads(result.read_bytes())), "bold", out)
         say(f"Adapter: {folder / 'adapter'}\nReport:  {folder / 'report.html'}", console=out)

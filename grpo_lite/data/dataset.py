@@ -61,7 +61,7 @@ class Dataset:
     def batch(self, position: int, count: int, seed: int) -> list[Example]:
         """`count` examples from `position` on, in an order that is shuffled anew for each pass."""
         draws = (self._draw(at) for at in range(position, position + count))
-        return [rows[_order(len(rows), seed, at // len(rows))[at % len(rows)]] for rows, at in draws]
+        return [rows[order(len(rows), seed, at // len(rows))[at % len(rows)]] for rows, at in draws]
 
     def drawn(self, position: int, seed: int) -> list[Example]:
         """All that come before `position`, some perhaps twice."""
@@ -120,7 +120,7 @@ def _columns_fingerprint(examples: Iterable[Example]) -> str:
 
 
 @functools.lru_cache(maxsize=32)
-def _order(size: int, *seed: int) -> list[int]:
+def order(size: int, *seed: int) -> list[int]:
     """A shuffle by hash, which no library's next version can change."""
     return sorted(range(size), key=lambda at: hashlib.blake2b(repr((*seed, at)).encode(), digest_size=8).digest())
 
@@ -175,7 +175,7 @@ def build_dataset(splits: Splits, prompter: Prompter, eval_limit: int) -> Datase
         source, rows = splits.eval
         parts = [list(part) for _, part in itertools.groupby(rows, key=lambda row: row.source)]
         shares = _fair_shares([len(part) for part in parts], eval_limit)
-        rows = [part[at] for part, share in zip(parts, shares) for at in sorted(_order(len(part))[:share])]
+        rows = [part[at] for part, share in zip(parts, shares) for at in sorted(order(len(part))[:share])]
         held_out = _tokenise(source, rows, prompter)
         seen = frozenset(example.id for example in train)
         if overlap := [example.row.where for example in held_out if example.id in seen]:
@@ -201,7 +201,7 @@ def build_dataset(splits: Splits, prompter: Prompter, eval_limit: int) -> Datase
     chosen = {
         part[at]
         for part, share in zip(keys.values(), _fair_shares(fifths, eval_limit))
-        for at in _order(len(part))[:share]
+        for at in order(len(part))[:share]
     }
     kept = [example for example, key in zip(train, ids) if key not in chosen]
     return Dataset(kept, [example for key, example in distinct.items() if key in chosen], weights=splits.weights)
@@ -213,7 +213,7 @@ def unseen_examples(splits: Splits, dataset: Dataset, prompter: Prompter, seen: 
     if len(found) < count:
         others = _tokenise(*splits.eval, prompter) if splits.eval else dataset.train
         taken = {*seen, *(example.id for example in found)}
-        for example in (others[at] for at in _order(len(others))):
+        for example in (others[at] for at in order(len(others))):
             if len(found) < count and example.id not in taken:
                 found.append(example)
                 taken.add(example.id)

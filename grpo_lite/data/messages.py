@@ -1,5 +1,6 @@
 """Conversations as OpenAI, ShareGPT and Hugging Face store them, in the form that chat templates take."""
 
+import json
 import re
 from typing import Any
 
@@ -91,3 +92,13 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None or key == "default"}
     return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+
+
+def transcript(messages: Messages) -> str:
+    """For people to read."""
+    lines = []
+    for message in messages:
+        calls = (call.get("function", call) for call in message.get("tool_calls", ()))
+        written = [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
+        lines.append(f"[{message['role']}] " + "\n".join(filter(None, [message["content"], *written])))
+    return "\n".join(lines)

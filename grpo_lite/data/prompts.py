@@ -24,6 +24,8 @@ class Prompter:
     stop_ids: tuple[int, ...]
     now: datetime = field(default_factory=datetime.now)  # for templates that print the date; a run keeps its own
     stop_texts: tuple[str, ...] = ()
+    tools: list[dict[str, Any]] | None = None  # the schemas of those that episodes can call
+    observes: bool = False  # the user's later messages are an environment's, and `data.template` is not for them
 
     @property
     def chats(self) -> bool:
@@ -38,7 +40,7 @@ class Prompter:
         return set(re.findall(r"\w+", self.tokenizer.get_chat_template())) if self.chats else set()
 
     @functools.cached_property
-    def _known_ids(self) -> int:
+    def known_ids(self) -> int:
         return len(self.tokenizer)
 
     def end_of_turn(self) -> set[int]:
@@ -90,7 +92,7 @@ class Prompter:
         return self.apply_template(messages, **options, add_generation_prompt=not begun, continue_final_message=begun)
 
     def apply_template(self, messages: Messages | list[Messages], **options: Any) -> Any:
-        options = self.data.chat_template_kwargs | options
+        options = self.data.chat_template_kwargs | options | ({"tools": self.tools} if self.tools else {})
         try:
             return self.tokenizer.apply_chat_template(
                 messages, tokenize=False, chat_template=self._dated_template, **options
@@ -115,7 +117,7 @@ class Prompter:
         if len(texts) < 2 or backend is None:
             return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         # No token reaches across a special one, so what all texts have before the last such is tokenised once.
-        common = os.path.commonprefix(texts)  # noqa: RUF071 - texts, not paths
+        common = common_start(texts)
         cut = max(0, *(common.rfind(text) for text in self._dividers), 0)
         head = backend.encode(common[:cut], add_special_tokens=False).ids
         rows = [
@@ -136,7 +138,7 @@ class Prompter:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Drops only stop, pad and unknown ids: the tags that rewards look for may be special tokens."""
-        known, dropped = self._known_ids, (*self.stop_ids, self.tokenizer.pad_token_id)
+        known, dropped = self.known_ids, (*self.stop_ids, self.tokenizer.pad_token_id)
         kept = [token for token in tokens if token < known and token not in dropped]
         return self.tokenizer.decode(kept, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
@@ -144,6 +146,10 @@ class Prompter:
         """Asked after every token, so only the last few are read. A token holds at least one byte."""
         tail = self.decode(tokens[-1 - max(len(text.encode()) for text in self.stop_texts) :])
         return any(text in tail for text in self.stop_texts)
+
+
+def common_start(texts: Sequence[str]) -> str:
+    return os.path.commonprefix(list(texts))  # noqa: RUF071 - texts, not paths
 
 
 def with_date(template: str, now: datetime) -> str:

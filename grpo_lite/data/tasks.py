@@ -55,4 +55,49 @@ def countdown() -> list[dict[str, Any]]:
     return list(rows.values())
 
 
-TASKS: dict[str, Callable[[], list[dict[str, Any]]]] = {"arithmetic": arithmetic, "countdown": countdown}
+_GUESTS = (*_NAMES, "Kim", "Leo", "Mia", "Noah", "Omar", "Pia", "Ravi", "Sara", "Tom", "Uma", "Vera", "Will")
+_ROOM_QUESTIONS = ("Which room is {host} in?", "Where is {host} staying?", "What is the room of {host}?")
+_VISITS = (
+    "{guest} wants to visit {host}. Which room should {guest} go to?",
+    "{guest} has a parcel for {host}. To which room should {guest} take it?",
+    "{host} has invited {guest} over. Which room should {guest} go to?",
+    "{guest} is looking for {host}. At which room should {guest} knock?",
+)
+
+
+def room_of(name: str) -> int:
+    if name not in _GUESTS:
+        raise ValueError("no such guest")
+    return 100 + (_GUESTS.index(name) * 379 + 112) % 900
+
+
+def rooms() -> list[dict[str, Any]]:
+    """Demonstrations of the tool `find_room`. Each names one person, so none shows whom to look up."""
+    rows = []
+    for question, host in itertools.product(_ROOM_QUESTIONS, _GUESTS):
+        call = {"type": "function", "function": {"name": "find_room", "arguments": {"name": host}}}
+        messages = [
+            {"role": "user", "content": question.format(host=host)},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "name": "find_room", "content": str(room_of(host))},
+            {"role": "assistant", "content": f"Room {room_of(host)}."},
+        ]
+        rows.append({"messages": messages})
+    return rows
+
+
+def visits() -> list[dict[str, Any]]:
+    """Two people, and the room of one of them. It is not in the question: the tool `find_room` has it."""
+    rng = random.Random(0)
+    return [
+        {"question": _pick(rng, _VISITS).format(guest=guest, host=host), "answer": str(room_of(host))}
+        for guest, host in itertools.permutations(_GUESTS, 2)
+    ]
+
+
+TASKS: dict[str, Callable[[], list[dict[str, Any]]]] = {
+    "arithmetic": arithmetic,
+    "countdown": countdown,
+    "rooms": rooms,
+    "visits": visits,
+}

@@ -33,7 +33,7 @@ def write_card(
     path: Path, run: RunFolder, recipe: Recipe, kind: str, step: int, base: str, picked_best: bool, **details: Any
 ) -> None:
     result, name, local = (
-        gain.comparison(run.read(EVALUATIONS), step),
+        gain.comparison(run.read(EVALUATIONS), step) if step else gain.comparison(run.cold_start.read(EVALUATIONS)),
         run.path.resolve().name,
         os.path.isdir(recipe.model.name),
     )
@@ -48,6 +48,7 @@ def write_card(
         name=name,
         ollama_name=re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")[:80] or "model",
         kind=kind,
+        cold_start=recipe.sft is not None,
         step=step,
         base=base,
         base_title=Path(recipe.model.name).name if local else base,

@@ -22,7 +22,9 @@ def require_free(out: Path, force: bool, sources: Sequence[Path]) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. --out names a folder.")
     place = out.resolve()
-    managed = [x for x in (place, *place.parents) if x.name in ("adapter", "checkpoints", "tokenizer", SET_ASIDE)]
+    managed = [
+        x for x in (place, *place.parents) if x.name in ("adapter", "checkpoints", "tokenizer", "sft", SET_ASIDE)
+    ]
     runs = [place, *(folder.parent for folder in managed)]
     if any(place == source.resolve() for source in sources) or any((run / "run.json").exists() for run in runs):
         raise InputError(f"{out} is part of a run, or holds a model that the run needs. Choose another --out.")

@@ -34,11 +34,15 @@ def chat_template(prompter: Prompter) -> str:
     data = prompter.data
     # Not as defaults: llama.cpp passes its own value for enable_thinking.
     preamble = "".join(f"{{%- set {name} = {_literal(value)} -%}}" for name, value in data.chat_template_kwargs.items())
+    if prompter.tools:
+        preamble += f"{{%- if not tools -%}}{{%- set tools = {_literal(prompter.tools)} -%}}{{%- endif -%}}"
     if data.template:
         wrapped = " + m['content'] + ".join(map(_literal, data.template.split("{prompt}")))
         preamble += (
             "{%- set grpo = namespace(last=-1, messages=[]) -%}"
-            "{%- for m in messages -%}{%- if m['role'] == 'user' -%}{%- set grpo.last = loop.index0 -%}{%- endif -%}"
+            "{%- for m in messages -%}{%- if m['role'] == 'user'"
+            + (" and grpo.last < 0" if prompter.observes else "")
+            + " -%}{%- set grpo.last = loop.index0 -%}{%- endif -%}"
             "{%- endfor -%}{%- for m in messages -%}{%- if loop.index0 == grpo.last -%}"
             "{%- set grpo.messages = grpo.messages + [{'role': 'user', 'content': " + wrapped + "}] -%}"
             "{%- else -%}{%- set grpo.messages = grpo.messages + [m] -%}{%- endif -%}{%- endfor -%}"

@@ -82,7 +82,12 @@ class Expected:
 def expect(
     folder: RunFolder, recipe: Recipe, step: int, config: Any, prompter: Prompter, with_replies: bool = False
 ) -> Expected:
-    logged = (entry for entry in folder.entries(COMPLETIONS) if entry["step"] <= step and entry["completion"].strip())
+    entries = (
+        (entry for entry in folder.entries(COMPLETIONS) if entry["step"] <= step)
+        if step
+        else folder.cold_start.entries(COMPLETIONS)
+    )
+    logged = (entry for entry in entries if entry["completion"].strip())
     latest = {str(entry["prompt"]): entry for entry in deque(logged, maxlen=PROMPTS * recipe.rollout.group_size)}
     probes = []
     for entry in list(latest.values())[-PROMPTS:]:

@@ -29,7 +29,7 @@ def advice(plan: Plan) -> list[str]:
     for name, setting in (("new_tokens", "rollout.max_new_tokens"), ("prompt_tokens", "data.max_prompt_tokens")):
         halves = (getattr(work, name) >> shift for shift in range(1, 20))
         if value := next((value for value in halves if value >= 64 and fits(**{name: value})), None):
-            changes.append(f"{setting}={value}")
+            changes.append(f"{setting}={value}" if not work.episodic else f"a lower {setting}")
     lora = dataclasses.replace(work.lora, rank=max(1, work.lora.rank // 2))
     if not work.reference_adapter and lora != work.lora:  # a starting adapter brings its own
         if fits(lora=lora):

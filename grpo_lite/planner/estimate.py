@@ -19,6 +19,7 @@ from grpo_lite.model.source import match_targets
 from grpo_lite.model.spec import Attention, Layer, ModelSpec, Recurrence
 from grpo_lite.planner import recurrent
 from grpo_lite.rollout.cache import PAGE, RESERVED_PAGES, Layout, layout_of, pages_for, trial_slab_bytes
+from grpo_lite.rollout.prefill import CONTEXT_PER_TOKEN
 from grpo_lite.rollout.states import SPARE_STATES
 from grpo_lite.rollout.weights import ALIGNMENT, FUSED_ROWS, merges_exactly
 
@@ -50,6 +51,7 @@ class Workload:
     eval_rows: int = 0
     int8_head: bool = False
     float16: bool = False
+    episodic: bool = False
     common_prefix: int = 0  # tokens that all prompts begin with, where the data is known
     checked_paths: Paths | None = None  # once the start-up checks have run
 
@@ -307,6 +309,8 @@ class Workload:
         b, shared = self.itemsize, self.paths.shared_prompts
         tokens = plan.prefill_tokens if shared else plan.width * self.prompt_tokens
         context = self.prompt_tokens + self.new_tokens  # of a completion that is recomputed
+        if self.episodic:  # observations of many episodes share a pass
+            context = max(context, min(plan.width * context, CONTEXT_PER_TOKEN * tokens))
 
         def in_layer(layer: Layer) -> int:
             _, query, key = self._widths(layer)
@@ -315,7 +319,7 @@ class Workload:
             keys = 2 * (context + tokens) * (key * (b + FP32 * bool(self._attention_tiles)) + query * b * self.card)
             attention = keys + tokens * query * (2 * b + FP32) + self._attention_tiles
             if mixer := self._own_recurrence(layer):
-                sequences = min(plan.prompts, tokens)
+                sequences = min(plan.width if self.episodic else plan.prompts, tokens)
                 return (
                     max(mlp, recurrent.prefill_space(mixer, tokens, sequences, b) + self._one_weight)
                     + tokens * b * 4 * self.spec.hidden

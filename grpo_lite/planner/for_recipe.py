@@ -46,7 +46,7 @@ def hardware_to_plan_for(recipe: Recipe) -> Hardware:
 
 
 def plan_recipe(recipe: Recipe, config: Any, hardware: Hardware, processes: int = 1, common_prefix: int = 0) -> Plan:
-    prompt_tokens, new_tokens = recipe.data.max_prompt_tokens, recipe.rollout.max_new_tokens
+    prompt_tokens, new_tokens = recipe.data.max_prompt_tokens, recipe.cache_cap
     spec = read_spec(skeleton(config))
     work = Workload(
         spec,
@@ -63,7 +63,8 @@ def plan_recipe(recipe: Recipe, config: Any, hardware: Hardware, processes: int 
         float16=hardware.dtype == torch.float16,
         common_prefix=common_prefix,
         reference_pass=recipe.loss.beta > 0,
-        reference_adapter=recipe.model.adapter is not None,
+        reference_adapter=bool(recipe.model.adapter or recipe.sft),
+        episodic=recipe.rollout.episodic,
         sorts=(recipe.rollout.top_p < 1 or recipe.rollout.min_p > 0) and not recipe.rollout.top_k,
         eval_rows=recipe.eval.limit,
     )

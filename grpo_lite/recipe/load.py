@@ -95,14 +95,27 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
     anchor(raw.get("model"), "name", may_be_on_hub=True)
     anchor(raw.get("model"), "adapter")
     anchor(raw.get("model"), "chat_template")
-    if isinstance(data := raw.get("data"), dict):
-        for split in ("train", "eval"):
-            if isinstance(data.get(split), list):
-                data[split] = [{"path": item} if isinstance(item, str) else item for item in data[split]]
-            anchor(data, split)
-            for source in data[split] if isinstance(data.get(split), list) else [data.get(split)]:
+    for section, name in (("data", "train"), ("data", "eval"), ("sft", "data")):
+        if isinstance(holder := raw.get(section), dict):
+            if isinstance(holder.get(name), list):
+                holder[name] = [{"path": item} if isinstance(item, str) else item for item in holder[name]]
+            anchor(holder, name)
+            for source in holder[name] if isinstance(holder.get(name), list) else [holder.get(name)]:
                 anchor(source, "path")
-        anchor(data, "map")
+    anchor(raw.get("data"), "map")
+    if isinstance(rollout := raw.get("rollout"), dict):
+
+        def anchored(target: Any) -> Any:
+            return (
+                os.path.abspath(folder / os.path.expanduser(target))
+                if isinstance(target, str) and ".py:" in target
+                else target
+            )
+
+        for name in rollout.keys() & {"tools", "environment"}:
+            rollout[name] = (
+                list(map(anchored, rollout[name])) if isinstance(rollout[name], list) else anchored(rollout[name])
+            )
     if isinstance(evaluation := raw.get("eval"), dict) and ".py:" in str(evaluation.get("metric")):
         anchor(evaluation, "metric")
     if isinstance(raw.get("rewards"), list):
@@ -137,8 +150,8 @@ def _apply(raw: dict[str, Any], override: str) -> None:
             holder[at] = value
             return
         inner = holder[at] if isinstance(holder, list) else holder.get(at)
-        if isinstance(inner, str) and parts[0] in ("data", "rewards"):  # the short forms
-            inner = {"path" if parts[0] == "data" else "name": inner}
+        if isinstance(inner, str) and parts[0] in ("data", "sft", "rewards"):  # the short forms
+            inner = {"name" if parts[0] == "rewards" else "path": inner}
         holder[at] = copy.copy(inner) if isinstance(inner, dict | list) else {}  # an alias may share it
         holder = holder[at]
 
@@ -179,8 +192,10 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return "lora.targets: should be all-linear, or a list of layer names such as [q_proj, v_proj]."
     if dotted.startswith("data.choices"):
         return "data.choices: should be a column's name, or a list of such names."
-    if dotted == "data.map":
-        return "data.map: should be file.py:function."
+    if problem["type"] == "string_pattern_mismatch":
+        return f"{dotted}: should be file.py:name (got {brief(repr(problem['input']), 80)})."
+    if dotted == "recipe" and problem["type"] == "value_error":
+        return problem["msg"].removeprefix("Value error, ") + "."
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if problem["type"] == "float_parsing":
         message = "should be a number, such as 0.0003 or 3e-4"

@@ -64,7 +64,7 @@ class Source(Section):
     hub: str | None = key(None, "A Hub data set.")
     name: str | None = key(None, "Its configuration.")
     split: str | None = key(None, "The split of a Hub data set or of a folder; `train` if absent.")
-    task: Literal["arithmetic", "countdown"] | None = key(None, "A generated task.")
+    task: Literal["arithmetic", "countdown", "rooms", "visits"] | None = key(None, "A generated task.")
     sheet: str | None = key(None, "The sheet of a spreadsheet. If absent: the first that has a prompt column.")
     weight: float | None = key(None, "Its share of the prompts, beside other sources; 1 if only others have one.", gt=0)
     prompt: str | None = key(None, "As `data.prompt`, for this source.")
@@ -144,6 +144,15 @@ class Data(Section):
         return value
 
 
+class Sft(Section):
+    data: Sources = key(..., "Demonstrations: prompts with their replies, or whole conversations.")
+    prompt: str | None = key(None, "Column of prompts or conversations. If absent: as for `data.train`.")
+    completion: str | None = key(None, "Column of replies. If absent: a conversation's own, or `completion`.")
+    epochs: float = key(1, "Passes over the demonstrations.", gt=0)
+    batch_size: int = key(8, "Demonstrations per step.", ge=1)
+    learning_rate: float = key(2e-4, "AdamW's peak; it falls to 0.", gt=0)
+
+
 class Reward(Section):
     name: str = key(..., "A built-in reward, or `file.py:function`.")
     weight: float = key(1.0, "Its weight in the total.")
@@ -158,6 +167,9 @@ class Reward(Section):
         return {"name": value} if isinstance(value, str) else value
 
 
+Target = Annotated[str, Field(pattern=r".:\w+$")]
+
+
 class Rollout(Section):
     group_size: int = key(8, "Completions per prompt.", le=4096)
     max_new_tokens: int = key(512, "Cap on a completion's length.", ge=1)
@@ -166,10 +178,21 @@ class Rollout(Section):
     top_k: int = key(0, "Sample from this many likeliest tokens; 0 is all.", ge=0)
     min_p: float = key(0.0, "Sample from tokens at least this share as likely as the likeliest.", ge=0, le=1)
     stop: list[str] = key([], "Texts that end a completion, such as `</answer>`. Rewards see them.")
+    tools: list[Target] = key(
+        [], "Functions that the model may call, each as `file.py:function`. See [tools](tools.md)."
+    )
+    environment: Target | None = key(None, "A class, as `file.py:Class`, of which each episode gets an instance.")
+    max_turns: int = key(8, "Most turns of the model's in an episode.", ge=1)
+    tool_timeout: float = key(30, "Seconds that one call of a tool or an environment may take.", gt=0, le=86400)
+    tool_processes: int = key(4, "Calls that can run at once.", ge=1, le=256)
     dynamic_sampling: bool = key(False, "Replace groups whose rewards are all equal with new prompts (DAPO).")
     max_resamples: int = key(3, "Most extra rounds of dynamic sampling in a step.", ge=1)
 
-    @field_validator("stop", mode="before")
+    @property
+    def episodic(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @field_validator("stop", "tools", mode="before")
     @classmethod
     def _one_text_or_several(cls, value: Any) -> Any:
         texts = [value] if isinstance(value, str) else value or []
@@ -200,7 +223,7 @@ class Loss(Section):
 
 
 class Train(Section):
-    steps: int = key(300, "A step is one rollout and its updates.", ge=1)
+    steps: int = key(300, "A step is one rollout and its updates. With `sft`, 0 ends the run after that.", ge=0)
     epochs: float | None = key(None, "The length as passes over the training rows. It replaces `steps`.", gt=0)
     prompts_per_step: int = key(4, "Groups per step, over all processes.", ge=1, le=100_000)
     updates_per_rollout: int = key(1, "Optimizer steps on each rollout; clipping acts from the second.", ge=1)
@@ -268,12 +291,26 @@ class Recipe(Section):
     model: Model
     lora: Lora = Lora()
     data: Data
-    rewards: list[Reward] = Field(min_length=1)
+    sft: Sft | None = None
+    rewards: list[Reward] = []
     rollout: Rollout = Rollout()
     loss: Loss = Loss()
     train: Train = Train()
     eval: Eval = Eval()
     runtime: Runtime = Runtime()
+
+    @model_validator(mode="after")
+    def _has_something_to_learn_from(self) -> Self:
+        if not (self.train.steps or self.train.epochs or self.sft):
+            raise ValueError("train.steps: should be at least 1, unless the recipe has an sft section")
+        if not (self.rewards or self.rollout.environment) and (self.train.steps or self.train.epochs):
+            raise ValueError("The recipe needs 'rewards', with at least one; or an environment that gives the reward")
+        return self
+
+    @property
+    def cache_cap(self) -> int:
+        """Internal. An environment can give each completion a part of the prompt of its own."""
+        return self.rollout.max_new_tokens + (self.data.max_prompt_tokens if self.rollout.environment else 0)
 
     def with_length(self, rows: int) -> Self:
         """Internal. With `train.steps` worked out from `train.epochs`."""

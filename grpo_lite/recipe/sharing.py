@@ -40,11 +40,12 @@ def shareable(recipe: Recipe) -> dict[str, Any]:
     settings = recipe.model_dump(mode="json", exclude_none=True)
     data = settings["data"]
     paths = [*((settings["model"], key) for key in ("name", "adapter", "chat_template")), (settings["eval"], "metric")]
-    for sources in (data["train"], data.get("eval", [])):
+    for sources in (data["train"], data.get("eval", []), settings.get("sft", {}).get("data", [])):
         paths += [
             (source, key) for source in (sources if isinstance(sources, list) else [sources]) for key in ("path", "hub")
         ]
-    paths.append((data, "map"))
+    paths += [(data, "map"), (settings["rollout"], "environment")]
+    settings["rollout"]["tools"] = [last_name(tool) for tool in settings["rollout"]["tools"]]
     for reward in settings["rewards"]:
         paths += [(reward, "name"), (reward["args"], "model")]
         if ".py:" in reward["name"]:

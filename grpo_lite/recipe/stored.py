@@ -14,7 +14,8 @@ ADDED_IN_FORMAT = {
     **dict.fromkeys(("model.head", "eval.metric", "eval.full_marks"), 2),
     **dict.fromkeys(("model.chat_template", "data.chat_template_kwargs", "rollout.min_p", "rollout.stop"), 3),
     **dict.fromkeys(("data.choices", "data.columns", "data.map", "data.list_answers", "data.last_reply"), 3),
-    **dict.fromkeys(("data.system_column", "train.epochs"), 3),
+    **dict.fromkeys(("data.system_column", "train.epochs", "rollout.tools", "rollout.environment"), 3),
+    **dict.fromkeys(("rollout.max_turns", "rollout.tool_timeout", "rollout.tool_processes"), 3),
 }
 
 
@@ -45,7 +46,9 @@ def _problem(raw: Any, version: int) -> str | None:
         return "it cannot be read"
     for name, field in Recipe.model_fields.items():
         section = field.annotation
-        if not raw.get(name):
+        if name == "sft":  # it may be null, and a file that is cut short there lacks what follows
+            continue
+        if not raw.get(name) and not (name == "rewards" and raw.get(name) == [] and version >= 3):
             return f"it lacks {name}"
         for key in section.model_fields if isinstance(section, type) and issubclass(section, Section) else ():
             if ADDED_IN_FORMAT.get(f"{name}.{key}", 1) <= version and not (

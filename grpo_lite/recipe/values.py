@@ -32,7 +32,11 @@ def file_of(value: str) -> str:
 def local_paths(settings: dict[str, Any]) -> dict[str, str]:
     """The keys of a dumped recipe that name something on this machine, with their values."""
     keys = ["model.name", "model.adapter", "data.map", "eval.metric"]
-    keys += [key for key, _ in flatten(settings) if re.fullmatch(r"data\.(train|eval)(\.\d+)?\.path", key)]
+    keys += [
+        key
+        for key, _ in flatten(settings)
+        if re.fullmatch(r"(data\.(train|eval)|sft\.data)(\.\d+)?\.path|rollout\.(tools\.\d+|environment)", key)
+    ]
     for at, reward in enumerate(settings["rewards"]):
         keys.append(f"rewards.{at}.args.model" if reward["name"] == "reward_model" else f"rewards.{at}.name")
     values = dict(flatten(settings))

@@ -52,6 +52,10 @@ def _gold_countdown(row: "Row", args: Args) -> str | None:
     return goal and (row.answer if row.answer and equations.read_expression(row.answer) == goal else "")
 
 
+def _environment(environment_reward: list[float | None], **_: Any) -> list[Any]:
+    return environment_reward
+
+
 BUILTINS = {
     "numeric_answer": Builtin(rewards.numeric_answer, ("answer",), _gold_number, answers.final_number),
     "math_answer": Builtin(rewards.math_answer, ("answer",), _gold_expression),
@@ -64,6 +68,7 @@ BUILTINS = {
     "valid_json": Builtin(rewards.valid_json),
     "overlong_penalty": Builtin(rewards.overlong_penalty),
     "reward_model": Builtin(rewards.reward_model),
+    "environment": Builtin(_environment),
 }
 
 

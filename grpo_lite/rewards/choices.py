@@ -36,7 +36,8 @@ class _Patterns:
 def _patterns(choices: str) -> _Patterns:
     capital = f"[{re.escape(choices)}]"
     # A small letter is a choice only where it cannot be a word.
-    letter = rf"[(\['‘]?(?<![A-Za-z\d])({capital}(?![A-Za-z\d])|[{re.escape(choices.lower())}](?=[)\]]|\.?[ \t]{{0,9}}+(?:\n|$)))"
+    small = rf"[{re.escape(choices.lower())}](?=[)\]]|\.?[ \t]{{0,9}}+(?:\n|$))"
+    letter = rf"[(\['‘]?(?<![A-Za-z\d])({capital}(?![A-Za-z\d])|{small})"
     named = r"(?i:(?:the )?(?:option|choice|letter) ?)?"
     announced = r"\b(?:answers?|ans|(?:correct|right|best|final|my) (?:option|choice|one|letter)"
     announced += r"|choose|select|pick|go with)\b|答案"

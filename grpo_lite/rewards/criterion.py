@@ -11,7 +11,8 @@ from typing import Any
 
 from grpo_lite.base.errors import InputError, RunError, brief
 from grpo_lite.base.process import Worker, WorkerError
-from grpo_lite.data.rows import Row
+from grpo_lite.base.worker import Snapshot
+from grpo_lite.data.rows import Messages, Row
 from grpo_lite.recipe.environment import filled_in, without_values
 from grpo_lite.recipe.schema import Reward
 from grpo_lite.rewards.catalogue import BUILTINS, Builtin, checked_args
@@ -34,6 +35,11 @@ class Attempt:
     row: Row
     text: str
     tokens: Sequence[int]
+    # In an episode, `text` is the last reply.
+    messages: Messages | None = None
+    environment: Snapshot | None = None
+    environment_reward: float | None = None
+    failed: bool = False  # its environment did, so nothing scores it
 
 
 @dataclass
@@ -89,6 +95,10 @@ class Criterion:
 
     def score(self, attempts: Sequence[Attempt], state: SimpleNamespace, **extra: Any) -> tuple[list[Score], dict]:
         """The scores, and what the function logged. Raises TimeoutError or RewardError."""
+        if any(attempt.failed for attempt in attempts):
+            sound = [attempt for attempt in attempts if not attempt.failed]
+            scores, logged = self.score(sound, state, **extra) if sound else ([], {})
+            return [None if attempt.failed else scores.pop(0) for attempt in attempts], logged
         inputs = self._inputs(attempts)
         metrics: dict[str, float] = {}
         try:
@@ -113,14 +123,19 @@ class Criterion:
         if self.builtin or "answer" not in inputs:
             inputs["answer"] = [row.golds if self.builtin and row.golds else row.answer for row in rows]
         prompts: list[Any] = [row.prompt for row in rows]
-        if self.as_messages:
+        if self.builtin:
+            inputs["environment_reward"] = [attempt.environment_reward for attempt in attempts]
+        elif attempts and attempts[0].environment:
+            inputs["environments"] = [attempt.environment for attempt in attempts]
+        if self.as_messages or (attempts and attempts[0].messages):
             prompts = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
-        texts = [attempt.text for attempt in attempts]
         return inputs | {
             "prompts": prompts,
             "completions": [
-                text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-                for prompt, text in zip(prompts, texts)
+                x.text
+                if isinstance(prompt, str) or self.builtin
+                else x.messages or [{"role": "assistant", "content": x.text}]
+                for prompt, x in zip(prompts, attempts)
             ],
             "completion_ids": [list(attempt.tokens) for attempt in attempts],
         }

@@ -1,5 +1,6 @@
 """A recipe's rewards: each scored and logged on its own, then weighted into one total."""
 
+import contextlib
 import dataclasses
 import math
 import statistics
@@ -41,6 +42,7 @@ class Rubric:
         """No call gets more than `batch_size` completions: a reward's timeout is meant for a training batch."""
         self.steps, self.batch_size, self.max_new_tokens = steps, batch_size, max_new_tokens
         self.all_criteria: list[Criterion] = []
+        self.resources = contextlib.ExitStack()  # closed with it
         self.criteria = [self._add(reward) for reward in rewards]  # those that training uses
         # Its full marks count as accuracy.
         self.metric = self._find_metric(metric) if metric else next(iter(self.judges), None)
@@ -50,6 +52,15 @@ class Rubric:
         label = next(label for label in (name, *(f"{name}_{n}" for n in range(2, 99))) if label not in taken)
         self.all_criteria.append(Criterion.of(reward, label, self.max_new_tokens))
         return self.all_criteria[-1]
+
+    def count_environment(self) -> None:
+        """An environment's reward has weight 1, unless the recipe lists it with another."""
+        if not any(criterion.reward.name == "environment" for criterion in self.criteria):
+            if self.metric and self.metric.reward.name == "environment":
+                self.metric.reward = Reward(name="environment")
+                self.criteria.append(self.metric)
+            else:
+                self.criteria.append(self._add(Reward(name="environment")))
 
     def _find_metric(self, name: str) -> Criterion:
         if listed := next((x for x in self.criteria if name in (x.label, x.reward.name)), None):
@@ -63,6 +74,7 @@ class Rubric:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.resources.close()
         for criterion in self.all_criteria:
             if criterion.worker:
                 criterion.worker.close()

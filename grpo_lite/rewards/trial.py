@@ -1,5 +1,6 @@
 """Trying every reward before any weights load: on gold answers in the recipe's format, and on empty replies."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 
 from grpo_lite.base.errors import InputError, brief
 from grpo_lite.base.process import WorkerError
+from grpo_lite.base.worker import Snapshot
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.data.rows import Row
 from grpo_lite.rewards.criterion import Attempt, Criterion, RewardError, Score
@@ -41,8 +43,14 @@ def model_answer(rubric: Rubric, row: Row) -> str:
     return "<think>\nFirst this.\nThen that.\n</think>\n" * thinks + text
 
 
-def try_rewards(rubric: Rubric, rows: Sequence[Row], prompter: Prompter, load_models: bool) -> list[Trial]:
-    rows = rows[:: max(1, len(rows) // 4)][:4]
+def try_rewards(
+    rubric: Rubric,
+    rows: Sequence[Row],
+    prompter: Prompter,
+    load_models: bool,
+    environments: Sequence[Snapshot | None] | None = None,
+) -> list[Trial]:
+    """For episodes, `environments` has one for each row, as it is after its reset; or None for each."""
     texts = [model_answer(rubric, row) for row in rows] + [""] * len(rows)
     if any(x.reward.name == "think_format" for x in rubric.criteria) and prompter.render_row(rows[0]).rstrip().endswith(
         "</think>"
@@ -54,10 +62,17 @@ def try_rewards(rubric: Rubric, rows: Sequence[Row], prompter: Prompter, load_mo
         )
     tokens = prompter.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
     attempts = [Attempt(row, prompter.decode(ids), ids) for row, ids in zip([*rows, *rows], tokens)]
+    if environments is not None:
+        attempts = [
+            dataclasses.replace(
+                attempt, messages=[{"role": "assistant", "content": attempt.text}], environment=environment
+            )
+            for attempt, environment in zip(attempts, [*environments, *environments])
+        ]
     trials = []
     for criterion in rubric.all_criteria:
         skipped = criterion.label.startswith("reward_model") and criterion.builtin and not load_models
-        scores = [] if skipped else _try(criterion, attempts, rubric)
+        scores = [] if skipped or criterion.reward.name == "environment" else _try(criterion, attempts, rubric)
         trials.append(Trial(criterion.label, criterion.reward.weight, scores[: len(rows)], scores[len(rows) :]))
         for attempt, score in zip(attempts, scores) if criterion in rubric.judges[:1] else ():
             if attempt.text and score != 1:
@@ -99,7 +114,7 @@ def _try(criterion: Criterion, attempts: list[Attempt], rubric: Rubric) -> list[
             return criterion.score(attempts, rubric.state(0))[0]
         except RewardError as as_text:
             # Most TRL rewards read completion[0]["content"], while a spreadsheet's prompts are text.
-            if not criterion.worker or not isinstance(attempts[0].row.prompt, str):
+            if not criterion.worker or not isinstance(attempts[0].row.prompt, str) or attempts[0].messages:
                 raise
             criterion.as_messages = True
             try:

@@ -22,7 +22,7 @@ from grpo_lite.rollout.cache import PAGE, PagedCache, PagePool, pages_for
 from grpo_lite.rollout.choose import choose
 from grpo_lite.rollout.graphs import GraphChecks, Graphs, Step
 from grpo_lite.rollout.layers import CacheAccess, hidden_states
-from grpo_lite.rollout.prefill import Chunk, Prefill
+from grpo_lite.rollout.prefill import CONTEXT_PER_TOKEN, Chunk, Prefill
 from grpo_lite.rollout.states import PREFIX_STATE, SPARE_STATES, States, StepHistory
 from grpo_lite.rollout.trajectory import SamplingParams
 from grpo_lite.rollout.weights import DecodingWeights
@@ -74,8 +74,10 @@ class Decoder:
         """Makes the pages that the pool has handed out ready for a step. Each stage continues the earlier ones."""
         self.weights.give_up(pool.size * self.cache.pages.shape[1])
         self.cache.clear(pool.take_fresh())
+        limit = self.plan.prefill_tokens
+        context_limit = CONTEXT_PER_TOKEN * limit if self.params.episodic else 0  # for observations, which are short
         for chunks in stages:
-            Prefill(self.policy, self.weights, self.cache, self.states, self.plan.prefill_tokens).run(chunks)
+            Prefill(self.policy, self.weights, self.cache, self.states, limit, context_limit).run(chunks)
 
     def decode(self, rows: Sequence[Row], steps: int) -> tuple[list[list[int]], list[list[float]]]:
         """`steps` tokens for each row, with their log-probs. A row goes on past a stop token."""

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from transformers import Cache
 
 from grpo_lite.base.choices import RolloutPlan
+from grpo_lite.model.packing import Tokens
 from grpo_lite.model.policy import Policy
 from grpo_lite.rollout.choose import choose
 from grpo_lite.rollout.trajectory import Group, Request, Rollout, SamplingParams, Trajectory
@@ -18,32 +20,37 @@ from grpo_lite.rollout.weights import DecodingWeights
 @torch.no_grad()
 def sample_plain(policy: Policy, requests: Sequence[Request], params: SamplingParams, plan: RolloutPlan) -> Rollout:
     """One prompt at a time, so that rows need no padding. The slab holds only dense copies."""
-    dtype, members = policy.hardware.dtype, range(params.group_size)
-    slab = torch.empty(plan.slab_bytes // dtype.itemsize, dtype=dtype, device=policy.hardware.device)
-    weights = DecodingWeights(policy, slab, plan.split_products)
-    weights.refresh(0)
-    groups, steps = [], 0
-    with weights.in_stock_layers():
+    groups, steps, members = [], 0, range(params.group_size)
+    with decoding_weights(policy, plan):
         for request in requests:
             groups.append(Group(request.prompt, []))
             for at in members[:: plan.width]:
-                completions = _decode(policy, request, params, members[at : at + plan.width])
+                uniforms = [request.uniforms(member, params.max_new_tokens) for member in members[at : at + plan.width]]
+                completions = decode(policy, request.prompt, np.stack(uniforms), params)
                 groups[-1].completions.extend(completions)
                 steps += max(completion.length for completion in completions)
     return Rollout(groups, steps)
 
 
-def _decode(policy: Policy, request: Request, params: SamplingParams, members: range) -> list[Trajectory]:
-    model = policy.stock_model()
+def decoding_weights(policy: Policy, plan: RolloutPlan) -> AbstractContextManager[None]:
+    dtype = policy.hardware.dtype
+    slab = torch.empty(plan.slab_bytes // dtype.itemsize, dtype=dtype, device=policy.hardware.device)
+    weights = DecodingWeights(policy, slab, plan.split_products)
+    weights.refresh(0)
+    return weights.in_stock_layers()
+
+
+def decode(policy: Policy, prompt: Tokens, draws: np.ndarray, params: SamplingParams) -> list[Trajectory]:
+    """A completion for each row of `draws`, no longer than that row."""
+    model, members = policy.stock_model(), range(len(draws))
     accepted = inspect.signature(model.forward).parameters
     cache_name = next((name for name in ("cache", "past_key_values", "cache_params") if name in accepted), None)
     options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
-    uniforms = torch.from_numpy(np.stack([request.uniforms(member, params.max_new_tokens) for member in members]))
-    uniforms, ids = uniforms.to(policy.hardware.device), policy.tensor([request.prompt] * len(members))
+    uniforms, ids = torch.from_numpy(draws).to(policy.hardware.device), policy.tensor([prompt] * len(draws))
     tokens: list[list[int]] = [[] for _ in members]
     logprobs: list[list[float]] = [[] for _ in members]
     rows = list(range(len(members)))
-    for step in range(params.max_new_tokens):
+    for step in range(draws.shape[1]):
         output = model(input_ids=ids, use_cache=True, **options)
         chosen, logp = choose(output.logits[:, -1].float(), uniforms[rows, step : step + 1], params)
         for row, token, value in zip(rows, chosen[:, 0].tolist(), logp[:, 0].tolist()):

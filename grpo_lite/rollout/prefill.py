@@ -23,6 +23,8 @@ from grpo_lite.rollout.layers import CacheAccess, hidden_states
 from grpo_lite.rollout.states import PrefillHistory, States
 from grpo_lite.rollout.weights import DecodingWeights
 
+CONTEXT_PER_TOKEN = 16  # see `Prefill.context_limit`
+
 
 def slots_of(tables: np.ndarray, length: int) -> np.ndarray:
     """Pages [tables, columns] -> slots [tables, length]. A slot is a page's number times `PAGE`, plus a place in it."""
@@ -43,12 +45,21 @@ class Chunk:
     def known(self) -> int:
         return self.slots.shape[1] - len(self.tokens)
 
+    @property
+    def context(self) -> np.ndarray:
+        return self.slots[:, : self.known]
+
     def pieces(self, limit: int) -> Iterator["Chunk"]:
         size = min(limit, RING_SLACK) if self.wraps else limit
         for at in range(0, len(self.tokens), size):
             yield dataclasses.replace(
                 self, tokens=self.tokens[at : at + size], slots=self.slots[:, : self.known + at + size]
             )
+
+
+def _runs(batch: Sequence[Chunk]) -> list[list[Chunk]]:
+    """Of neighbours with the same context, which is then gathered once."""
+    return [list(run) for _, run in itertools.groupby(batch, key=lambda chunk: chunk.context.tobytes())]
 
 
 @dataclass(frozen=True)
@@ -58,31 +69,49 @@ class Prefill:
     cache: PagedCache
     states: States | None
     limit: int  # of the tokens in one pass
+    context_limit: int = 0  # of the earlier tokens that one pass gathers, if its chunks do not all have the same
 
     def run(self, chunks: Sequence[Chunk]) -> None:
-        """None of `chunks` may continue another. Neighbours with the same earlier tokens share a pass."""
+        """None of `chunks` may continue another. Neighbours share a pass where there is room."""
         for chunk in chunks:
             if self.states and chunk.fork_of is not None:
                 self.states.copy(chunk.fork_of, chunk.state)
-        pieces = (piece for chunk in chunks for piece in chunk.pieces(self.limit))
-        for _, alike in itertools.groupby(pieces, key=lambda piece: piece.slots[:, : piece.known].tobytes()):
-            batch: list[Chunk] = []
-            for piece in alike:
-                if sum(len(chunk.tokens) for chunk in batch) + len(piece.tokens) > self.limit:
+        batch: list[Chunk] = []
+        for chunk in chunks:
+            for at, piece in enumerate(chunk.pieces(self.limit)):
+                if batch and (at or not self._fit_together([*batch, piece])):
                     self._run_pass(batch)
                     batch = []
                 batch.append(piece)
+        if batch:
             self._run_pass(batch)
+
+    def _fit_together(self, batch: Sequence[Chunk]) -> bool:
+        runs = _runs(batch)
+        # Those with nothing before them must all come first, where the call over the contexts can leave them out.
+        contexts_fit = len(runs) == 1 or (
+            sum(run[0].known for run in runs) <= self.context_limit and batch[-1].known > 0
+        )
+        return contexts_fit and sum(len(chunk.tokens) for chunk in batch) <= self.limit
 
     def _run_pass(self, batch: Sequence[Chunk]) -> None:
         policy, cache, device = self.policy, self.cache, self.policy.hardware.device
-        known, lengths = batch[0].known, [len(chunk.tokens) for chunk in batch]
+        contexts = [run for run in _runs(batch) if run[0].known]
+        known, lengths = sum(run[0].known for run in contexts), [len(chunk.tokens) for chunk in batch]
         blocks = [Block(bounds(lengths), bounds(lengths, known), causal=True)]
         if known:
-            blocks.append(Block([0, sum(lengths)], [0, known], causal=False))
-        positions = [*range(known), *(known + at for length in lengths for at in range(length))]
+            queries = [sum(len(chunk.tokens) for chunk in run) for run in contexts]
+            blocks.append(
+                Block(
+                    bounds(queries, sum(lengths) - sum(queries)), bounds(run[0].known for run in contexts), causal=False
+                )
+            )
+        positions = [at for run in contexts for at in range(run[0].known)]
+        positions += [chunk.known + at for chunk in batch for at in range(len(chunk.tokens))]
         packed = PackedAttention(blocks, positions, device, policy.paths.fused_attention)
-        slots = policy.tensor(np.hstack([batch[0].slots[:, :known], *(chunk.slots[:, known:] for chunk in batch)]))
+        slots = policy.tensor(
+            np.hstack([*(run[0].context for run in contexts), *(x.slots[:, x.known :] for x in batch)])
+        )
         pages, offset = torch.div(slots, PAGE, rounding_mode="floor"), slots[0] % PAGE
 
         def read(layer: int, q: Tensor, attention: Attention) -> Tensor:

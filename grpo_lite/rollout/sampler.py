@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -12,9 +12,10 @@ from grpo_lite.model.policy import Policy
 from grpo_lite.rollout.cache import slab_bytes_for
 from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.graphs import GraphChecks
-from grpo_lite.rollout.plain import sample_plain
+from grpo_lite.rollout.plain import decoding_weights, sample_plain
 from grpo_lite.rollout.scheduler import Scheduler
 from grpo_lite.rollout.trajectory import Group, Request, Rollout, SamplingParams
+from grpo_lite.rollout.turns import PlainTurns, Turns
 
 
 class Sampler:
@@ -28,19 +29,36 @@ class Sampler:
     def sample(self, requests: Sequence[Request], params: SamplingParams, plan: RolloutPlan) -> Rollout:
         if not requests:
             return Rollout([], 0)
-        if self.policy.paths.shared_prompts:
-            rollout = self._sample_paged(requests, params, plan)
-        else:
+        if not self.policy.paths.shared_prompts:
             rollout = sample_plain(self.policy, requests, params, plan)
-        if any(math.isnan(sum(completion.logprobs)) for group in rollout.groups for completion in group.completions):
-            raise RunError(
-                "The model's logits are not finite. Some models overflow in float16: set runtime.dtype=float32. "
-                "Otherwise lower train.learning_rate."
-            )
-        return rollout
+            _require_finite(completion.logprobs for group in rollout.groups for completion in group.completions)
+            return rollout
+        scheduler = self._schedule(requests, params, plan, Scheduler.run_single_turns)
+        size, trajectories = params.group_size, [completion.trajectory() for completion in scheduler.completions]
+        groups = [
+            Group(request.prompt, trajectories[at * size : (at + 1) * size]) for at, request in enumerate(requests)
+        ]
+        return Rollout(groups, scheduler.decode_steps, scheduler.recomputed_tokens)
+
+    def play(
+        self, requests: Sequence[Request], params: SamplingParams, plan: RolloutPlan, drive: Callable[[Turns], None]
+    ) -> Rollout:
+        """`drive` takes the completions through their turns, and keeps them: the result has no groups."""
+        if not requests:
+            return Rollout([], 0)
+        turns: Turns
+        if self.policy.paths.shared_prompts:
+            turns = self._schedule(requests, params, plan, drive)
+        else:
+            with torch.no_grad(), decoding_weights(self.policy, plan):
+                drive(turns := PlainTurns(self.policy, requests, params))
+            _require_finite(completion.logprobs for completion in turns.completions)
+        return Rollout([], turns.decode_steps, turns.recomputed_tokens)
 
     @torch.inference_mode()
-    def _sample_paged(self, requests: Sequence[Request], params: SamplingParams, plan: RolloutPlan) -> Rollout:
+    def _schedule(
+        self, requests: Sequence[Request], params: SamplingParams, plan: RolloutPlan, drive: Callable[[Scheduler], None]
+    ) -> Scheduler:
         longest, itemsize = max(len(request.prompt) for request in requests), self.policy.hardware.dtype.itemsize
         one_completion = slab_bytes_for(self.policy.spec, itemsize, [longest - 1], [params.max_new_tokens])
         plan = dataclasses.replace(plan, slab_bytes=max(plan.slab_bytes, one_completion))
@@ -51,12 +69,16 @@ class Sampler:
                 self.policy.hardware.release()
             decoder = Decoder(self.policy, params, plan, self.graph_checks)
 
-        scheduler = Scheduler(decoder, requests)
-        scheduler.run_single_turns()
+        drive(scheduler := Scheduler(decoder, requests))
         if plan.keep and decoder.uses_graphs:
             self.kept = decoder
-        size, trajectories = params.group_size, [completion.trajectory() for completion in scheduler.completions]
-        groups = [
-            Group(request.prompt, trajectories[at * size : (at + 1) * size]) for at, request in enumerate(requests)
-        ]
-        return Rollout(groups, scheduler.decode_steps, scheduler.recomputed_tokens)
+        _require_finite(completion.logprobs for completion in scheduler.completions)
+        return scheduler
+
+
+def _require_finite(logprobs: Iterable[list[float]]) -> None:
+    if any(math.isnan(sum(row)) for row in logprobs):
+        raise RunError(
+            "The model's logits are not finite. Some models overflow in float16: set runtime.dtype=float32. "
+            "Otherwise lower train.learning_rate."
+        )

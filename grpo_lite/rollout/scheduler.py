@@ -5,6 +5,7 @@ recomputed when there is room again. They keep their tokens and their random num
 """
 
 import bisect
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -16,7 +17,7 @@ from grpo_lite.rollout.cache import PAGE, RESERVED_PAGES, pages_for
 from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.prefill import Chunk, slots_of
 from grpo_lite.rollout.states import PREFIX_STATE, SPARE_STATES
-from grpo_lite.rollout.trajectory import Request, Trajectory
+from grpo_lite.rollout.trajectory import Request, SamplingParams, Start, Trajectory
 
 FIRST_PAGES = 4  # that the pool begins with for each row; it grows from there
 
@@ -37,6 +38,7 @@ class Completion:
     prompt: Prompt
     inputs: list[int]  # the prompt's last token, then the trajectory's
     uniforms: np.ndarray
+    cap: int
     logprobs: list[float] = field(default_factory=list)
     mask: list[bool] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
@@ -51,7 +53,20 @@ class Completion:
         return len(self.inputs) - 1
 
     def trajectory(self) -> Trajectory:
-        return Trajectory(self.inputs[1:], self.logprobs, self.mask, self.truncated)
+        return Trajectory(self.inputs[1:], list(self.logprobs), list(self.mask), self.truncated)
+
+
+def completions_of(requests: Sequence[Request], params: SamplingParams) -> list[Completion]:
+    nothing = Trajectory([], [], [], False)
+    whole_group = [Start(member, nothing, params.max_new_tokens) for member in range(params.group_size)]
+    completions: list[Completion] = []
+    for at, request in enumerate(requests):
+        prompt = Prompt(at, request.prompt[:-1])
+        for start in request.starts or whole_group:
+            inputs, uniforms = [request.prompt[-1], *start.so_far.tokens], request.uniforms(start.member, start.cap)
+            logprobs, mask = list(start.so_far.logprobs), list(start.so_far.mask)
+            completions.append(Completion(len(completions), prompt, inputs, uniforms, start.cap, logprobs, mask))
+    return completions
 
 
 class Scheduler:
@@ -59,18 +74,13 @@ class Scheduler:
 
     def __init__(self, decoder: Decoder, requests: Sequence[Request]) -> None:
         self.decoder, self.params, self.plan = decoder, decoder.params, decoder.plan
-        self.prompts = [Prompt(at, request.prompt[:-1]) for at, request in enumerate(requests)]
-        size, cap = self.params.group_size, self.params.max_new_tokens
-        self.completions = [
-            Completion(prompt.index * size + member, prompt, [request.prompt[-1]], request.uniforms(member, cap))
-            for prompt, request in zip(self.prompts, requests)
-            for member in range(size)
-        ]
+        self.completions, cap = completions_of(requests, self.params), self.params.max_new_tokens
+        self.unfinished = Counter(completion.prompt for completion in self.completions)
+        self.prompts = list(self.unfinished)
         self.waiting = list(self.completions)  # oldest first, as is `running`
         self.running: list[Completion] = []
         self.paused: list[Completion] = []
         self.cached_prompts: list[Prompt] = []
-        self.unfinished = [size] * len(requests)
         self.decode_steps = self.recomputed_tokens = 0
         self.layout, self.recurrent = decoder.cache.layout, decoder.states is not None
         self.free_states = [state for state in range(self.plan.width + SPARE_STATES) if state != PREFIX_STATE]
@@ -92,6 +102,10 @@ class Scheduler:
     def idle(self) -> bool:
         return not self.running and not self.waiting
 
+    @property
+    def rows(self) -> int:
+        return len(self.running)
+
     def run_single_turns(self) -> None:
         while not self.idle:
             for completion in self.advance():
@@ -101,8 +115,7 @@ class Scheduler:
         """Decodes a few tokens. Returns the completions that reached a stop token or the cap."""
         self._make_room()
         self._admit()
-        cap = self.params.max_new_tokens
-        steps = min(self.decoder.max_steps, *(cap - completion.length for completion in self.running))
+        steps = min(self.decoder.max_steps, *(completion.cap - completion.length for completion in self.running))
         self.decoder.prepare(self.pool, [self.prefix_chunks, self.prompt_chunks, self.completion_chunks])
         self.prefix_chunks, self.prompt_chunks, self.completion_chunks = [], [], []
         for prompt in self.cached_prompts:
@@ -119,13 +132,13 @@ class Scheduler:
     def finish(self, completion: Completion) -> None:
         self.paused.remove(completion)
         self._release(completion)
-        self.unfinished[completion.prompt.index] -= 1
-        if not self.unfinished[completion.prompt.index]:
+        self.unfinished[completion.prompt] -= 1
+        if not self.unfinished[completion.prompt]:
             self._release_prompt(completion.prompt)
 
     def extend(self, completion: Completion, observation: Tokens) -> None:
         """Goes on after tokens that the model did not choose. If they would reach the cap, it ends as truncated."""
-        if completion.length + len(observation) >= self.params.max_new_tokens:
+        if completion.length + len(observation) >= completion.cap:
             completion.truncated = True
             return self.finish(completion)
         self.paused.remove(completion)
@@ -161,12 +174,12 @@ class Scheduler:
             if self.params.stops(completion.turn):
                 completion.overran = self.recurrent and count < len(tokens) and token not in self.params.stop_ids
                 return True
-        completion.truncated = completion.length == self.params.max_new_tokens
+        completion.truncated = completion.length == completion.cap
         return completion.truncated
 
     def _missing_pages(self, completion: Completion) -> int:
         """For its next steps."""
-        length = min(completion.length + self.decoder.max_steps, self.params.max_new_tokens)
+        length = min(completion.length + self.decoder.max_steps, completion.cap)
         return max(0, self.layout.own_pages(length) - len(completion.pages))
 
     def _make_room(self) -> None:
@@ -212,10 +225,9 @@ class Scheduler:
         """Pages to leave for all rows to grow, so that a completion decodes long enough to repay its recomputing."""
         to_recompute = completion.length - completion.cached
         growth = max(PAGE, to_recompute // 4)
-        cap = self.params.max_new_tokens
         rows = (*self.running, completion)
         pages = self.layout.own_pages
-        return sum(pages(min(row.length + growth, cap)) - pages(row.length + 1) for row in rows)
+        return sum(pages(min(row.length + growth, row.cap)) - pages(row.length + 1) for row in rows)
 
     def _cache_prompt(self, prompt: Prompt, pages: int, for_state: bool) -> None:
         """Computes it if its pages are missing, or if its recurrent state is wanted and has been given away."""

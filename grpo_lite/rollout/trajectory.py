@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ class SamplingParams:
     top_k: int = 0
     min_p: float = 0.0
     ends_in_stop_text: Callable[[Tokens], bool] | None = None  # given what the model has written so far
+    episodic: bool = False
 
     def stops(self, tokens: Tokens) -> bool:
         return tokens[-1] in self.stop_ids or bool(self.ends_in_stop_text and self.ends_in_stop_text(tokens))
@@ -27,6 +29,7 @@ class SamplingParams:
 class Request:
     prompt: Tokens
     seed: tuple[int, ...] = (0,)
+    starts: Sequence["Start"] | None = None  # if its completions are not a whole group that begins with nothing
 
     def uniforms(self, member: int, count: int) -> np.ndarray:
         """A completion's random numbers come from its seed alone: not from the batch, the plan or the process."""
@@ -54,9 +57,17 @@ class Trajectory:
 
 
 @dataclass(frozen=True)
+class Start:
+    member: int  # of the group
+    so_far: Trajectory
+    cap: int
+
+
+@dataclass(frozen=True)
 class Group:
     prompt: Tokens
     completions: list[Trajectory]
+    episodes: Sequence[Any] = ()  # one for each, where there are several turns
 
 
 @dataclass(frozen=True)

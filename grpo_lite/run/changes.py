@@ -15,10 +15,11 @@ Change = dict[str, Any]  # `key` went from `old` to `new` after `step`. Its valu
 _NEUTRAL = re.compile(
     r"runtime\..*|train\.(steps|epochs|save_every|keep_checkpoints|log_to.*)|eval\.(every|samples|metric|full_marks)"
     r"|data\.(train|eval|map|columns|encoding|delimiter|bad_rows|max_prompt_tokens).*|rewards\.\d+\.timeout"
+    r"|sft\.data.*|rollout\.tool_(timeout|processes)"
 )
 # These change it from here on, and are what our own warnings advise.
 _ADVISED = re.compile(
-    r"rollout\.(max_new_tokens|group_size|temperature|stop.*|dynamic_sampling|max_resamples)|train\.learning_rate"
+    r"rollout\.(max_new_tokens|group_size|temperature|stop.*|max_turns|dynamic_sampling|max_resamples)|train\.learning_rate"
     r"|loss\.(beta|type)|train\.updates_per_rollout|rewards\..*"
 )
 
@@ -36,7 +37,9 @@ def _differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
 def _moved(key: str, old: Any, new: Any) -> bool:
     if not (isinstance(old, str) and isinstance(new, str) and os.path.isabs(old) and os.path.isabs(new)):
         return False
-    return key.endswith((".name", ".adapter", ".chat_template")) and os.path.basename(old) == os.path.basename(new)
+    return (key.endswith((".name", ".adapter", ".chat_template")) or key.startswith("rollout.")) and os.path.basename(
+        old
+    ) == os.path.basename(new)
 
 
 def forbidden(old: Recipe, new: Recipe, hashed: Sequence[str]) -> list[str]:

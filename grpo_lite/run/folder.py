@@ -67,6 +67,11 @@ class RunFolder:
             return not self.path.exists()
         return all(child.name == LOCK or child.match(f".*{PARTIAL}") for child in self.path.iterdir())
 
+    @property
+    def cold_start(self) -> "RunFolder":
+        """Logs and checkpoints of the supervised steps, laid out as the run's own."""
+        return RunFolder(self.path / "sft")
+
     def info(self) -> dict[str, Any]:
         if not self.is_run:
             raise InputError(

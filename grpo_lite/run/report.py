@@ -11,6 +11,7 @@ import jinja2
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from grpo_lite.data.messages import transcript
 from grpo_lite.recipe import strict_yaml
 from grpo_lite.recipe.sharing import shareable, without_logins
 from grpo_lite.run import changes, gain, health
@@ -25,6 +26,7 @@ def write_report(folder: RunFolder) -> Path:
     recipe, made = folder.recorded_recipe(), folder.info().get("changes", [])
     history, evaluations = folder.read(METRICS), folder.read(EVALUATIONS)
     result, alike, settings = gain.comparison(evaluations), gain.comparable(evaluations), shareable(recipe)
+    cold_start, supervised = gain.comparison(folder.cold_start.read(EVALUATIONS)), folder.cold_start.read(METRICS)
     template = Path(__file__).with_suffix(".html.jinja").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True, finalize=_without_logins).render(
         name=folder.path.resolve().name,
@@ -37,7 +39,12 @@ def write_report(folder: RunFolder) -> Path:
         scores=result and score_table(result),
         changes=[changes.in_words(change) for change in made],
         warnings=health.all_findings(history, evaluations, recipe.rollout.max_new_tokens, made).values(),
-        charts=list(_charts(history, alike, {change["step"] for change in made})),
+        cold_verdict=cold_start and verdict(cold_start),
+        cold_scores=cold_start and _stages(cold_start, result),
+        charts=[
+            *([("SFT loss", _plot(supervised, {"per token": "loss"}, set()))] if supervised else []),
+            *_charts(history, alike, {change["step"] for change in made}),
+        ],
         pairs=list(_pairs(alike[0], alike[-1])) if result else [],
     )
     write_whole(path := folder.path / "report.html", page)
@@ -48,12 +55,26 @@ def _without_logins(value: object) -> object:
     return without_logins(value) if type(value) is str else value
 
 
+def _stages(cold_start: dict[str, Any], result: dict[str, Any] | None) -> list[list[str]]:
+    """A measure's name, and its value for the base, after SFT and after GRPO."""
+    at_the_end = {name: after for name, _, after in score_table(result)} if result else {}
+    return [[*row, at_the_end.get(row[0], "")] for row in score_table(cold_start)]
+
+
+def _shown(text: dict[str, Any]) -> str:
+    return transcript(text["messages"]) if text.get("messages") else text["completion"]
+
+
 def _pairs(first: gain.Evaluation, last: gain.Evaluation) -> Iterator[dict[str, Any]]:
-    earlier = {text["row"]: text["completion"] for text in first.get("texts", ())}
+    earlier = {text["row"]: _shown(text) for text in first.get("texts", ())}
     measure = "accuracy" if gain.has_accuracy(last) else "reward"
     for text in last.get("texts", ()):
         if (row := text["row"]) in earlier:
-            yield text | {"before": earlier[row], "scores": (first["rows"][measure][row], last["rows"][measure][row])}
+            yield text | {
+                "completion": _shown(text),
+                "before": earlier[row],
+                "scores": (first["rows"][measure][row], last["rows"][measure][row]),
+            }
 
 
 def _charts(history: History, evaluations: History, marks: set[int]) -> Iterator[tuple[str, str]]:
@@ -69,6 +90,10 @@ def _charts(history: History, evaluations: History, marks: set[int]) -> Iterator
         "Reward by part": (history, {label: f"rewards/{label}/mean" for label in health.reward_labels(history)}),
         "Held-out accuracy" if accuracies else "Held-out reward": (held_out, accuracies or rewards),
         "Wasted share": (shares, {"groups that taught nothing": "idle", "cut off": "completions/clipped_ratio"}),
+        "Per episode": (
+            history,
+            {"turns": "episodes/turns", "tool calls": "tools/call_frequency", "tool errors": "tools/errors"},
+        ),
         "KL to the reference": (history, {"per token": "kl"}),
         "Entropy": (history, {"per token": "entropy"}),
         "Completion length": (history, {"tokens": "completions/mean_length"}),

@@ -51,6 +51,10 @@ def require_same_data(info: dict[str, Any] | None, fingerprints: dict[str, str])
     """Format 1 has no fingerprint of the columns."""
     if info and info["data"].get("mix") != fingerprints.get("mix"):
         raise InputError("Cannot resume: the weights of the sources in data.train have changed. Change them back.")
+    if info and info["data"].get("sft") != fingerprints.get("sft"):
+        raise InputError(
+            "Cannot resume: the demonstrations in sft.data have changed. Restore them, or start a new run."
+        )
     changed = [name for name, digest in (info["data"] if info else {}).items() if fingerprints[name] != digest]
     if changed:
         splits = " and ".join(name for name in changed if name != "columns")
@@ -71,7 +75,7 @@ def find_checkpoint(folder: RunFolder, recipe: Recipe) -> checkpoints.Checkpoint
             raise InputError(f"This run is at step {step} already. Set train.steps to at least that.")
         else:
             return checkpoints.read(path)
-    if (folder.path / "adapter").exists():
+    if (folder.path / "adapter").exists() and (found or folder.info().get("adapter", {}).get("step") != 0):
         state = "damaged" if found else "gone"
         raise InputError(
             f"The checkpoints of {folder.path} are {state}, and starting over would replace its finished adapter. "

@@ -33,7 +33,7 @@ def copy_of_adapter(folder: RunFolder, choice: str | None) -> Iterator[tuple[Pat
 def _pick(folder: RunFolder, choice: str | None) -> tuple[Path, int]:
     info, found = folder.info(), folder.checkpoints()
     if info["finished"]:
-        step = info.get("adapter", {}).get("step") or folder.recipe().train.steps
+        step = info["adapter"]["step"] if info.get("adapter") else folder.recipe().train.steps
         if choice is None or (step not in found and choice in ("last", str(step))):
             return folder.path / "adapter", step
     if not found:

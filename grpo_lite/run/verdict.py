@@ -90,8 +90,8 @@ def number(value: float | None) -> str:
 
 def score_table(result: dict[str, Any]) -> list[list[str]]:
     """A measure's name, and its value before and after."""
-    rows = [[in_words(name), result["before"].get(name), result["after"][name]] for name in result["measures"]]
-    rows += [[f"reward {label}", sides["before"], sides["after"]] for label, sides in result["rewards"].items()]
+    rows = [(in_words(name), result["before"].get(name), result["after"][name]) for name in result["measures"]]
+    rows += [(f"reward {label}", sides["before"], sides["after"]) for label, sides in result["rewards"].items()]
     return [[name, number(before), number(after)] for name, before, after in rows]
 
 

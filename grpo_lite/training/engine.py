@@ -18,6 +18,7 @@ from grpo_lite.objective import Objective
 from grpo_lite.planner.shrinking import smaller_rollout, smaller_update
 from grpo_lite.rollout.sampler import Sampler
 from grpo_lite.rollout.trajectory import Request, Rollout, SamplingParams, Trajectory
+from grpo_lite.rollout.turns import Turns
 from grpo_lite.training.optimizer import LossScale, Optimizer
 from grpo_lite.training.update import SUMS, Sample, accumulate
 
@@ -61,6 +62,18 @@ class Engine:
         self.policy.adapter.drop_grad()
         self.policy.hardware.release()
         return self._within_memory(phase, lambda plan: self.sampler.sample(requests, params, plan))
+
+    def play(
+        self,
+        requests: Callable[[], Sequence[Request]],
+        drive: Callable[[Turns], None],
+        params: SamplingParams,
+        phase: Phase,
+    ) -> Rollout:
+        """Episodes. `requests` is asked again after running out of memory, for what is left to do."""
+        self.policy.adapter.drop_grad()
+        self.policy.hardware.release()
+        return self._within_memory(phase, lambda plan: self.sampler.play(requests(), params, plan, drive))
 
     def gradient(self, samples: Sequence[Sample], objective: Objective, temperature: float) -> Gradient:
         """Summed over all processes. A float16 overflow is redone at a lower scale: rollouts cost too much to drop."""

@@ -20,6 +20,7 @@ from grpo_lite.run.files import digest
 from grpo_lite.run.gain import Evaluation
 from grpo_lite.training.engine import Engine, Phase
 from grpo_lite.training.loading import sampling_params
+from grpo_lite.training.rolling import roll_out
 from grpo_lite.training.scoring import ScoredGroup, Scorer
 
 log = logging.getLogger(__name__)
@@ -45,14 +46,16 @@ class Evaluator:
         metric = self.rubric.metric and self.rubric.metric.label, recipe.eval.full_marks
         sampled = recipe.eval.samples and (recipe.eval.samples, recipe.rollout.temperature)
         decoding = recipe.rollout.max_new_tokens, sampled, str(self.engine.policy.hardware.dtype)
-        stops = self.scorer.prompter.stop_ids, recipe.rollout.stop
+        stops = self.scorer.prompter.stop_ids, recipe.rollout.stop, recipe.rollout.max_turns
         everything = [example.id for example in self.examples], rewards, metric, decoding, stops
         return hashlib.sha256(json.dumps(everything, default=str).encode()).hexdigest()[:16]
 
     @property
     def has_unseen_conditions(self) -> bool:
         """Whether a score may depend on what no hash covers: imported files, the environment, another model."""
-        return any(x.worker or x.reward.name == "reward_model" for x in self.rubric.all_criteria)
+        return self.scorer.player is not None or any(
+            x.worker or x.reward.name == "reward_model" for x in self.rubric.all_criteria
+        )
 
     def evaluate_start(self) -> Evaluation:
         """The policy that training began with, whatever the adapter has become."""
@@ -89,6 +92,7 @@ class Evaluator:
             measures.append(f"{deciding} on {label}")
         texts = [
             {"row": at, "prompt": attempt.row.prompt_text, "answer": attempt.row.answer, "completion": attempt.text}
+            | ({"messages": attempt.messages} if attempt.messages else {})
             for at, group in enumerate(greedy)
             for attempt in group.attempts
         ]
@@ -105,8 +109,10 @@ class Evaluator:
 
     def _answer(self, step: int, phase: Phase, **changes: Any) -> list[ScoredGroup]:
         params = dataclasses.replace(sampling_params(self.recipe, self.scorer.prompter), **changes)
-        prompts, seed = [example.tokens for example in self.examples], (self.recipe.train.seed, EVALUATION, 0)
-        groups = self.scorer.score(self.examples, self.engine.rollout(prompts, params, seed, phase).groups, step, True)
+        rollout = roll_out(
+            self.engine, self.scorer.player, self.examples, params, (self.recipe.train.seed, EVALUATION, 0), phase
+        )
+        groups = self.scorer.score(self.examples, rollout.groups, step, True)
         if metric := self.rubric.metric:
             best = max(
                 (score for group in groups for score in group.parts[metric.label] if score is not None), default=None

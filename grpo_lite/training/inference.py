@@ -10,8 +10,12 @@ from typing import Any
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.data.dataset import Example
+from grpo_lite.data.messages import transcript
+from grpo_lite.data.prompts import opened_thinking
+from grpo_lite.data.rows import Row
 from grpo_lite.model.adapter_files import read_lora_spec, read_tensors
 from grpo_lite.recipe import Recipe, load_recipe
+from grpo_lite.recipe.schema import Reward
 from grpo_lite.rewards.rubric import Rubric
 from grpo_lite.rollout.trajectory import Request
 from grpo_lite.run import gain, model_files
@@ -21,7 +25,8 @@ from grpo_lite.run.saved import copy_of_adapter
 from grpo_lite.training import loading
 from grpo_lite.training.evaluation import Evaluator
 from grpo_lite.training.held_out import held_out_rows
-from grpo_lite.training.preflight import Checked, open_rubric, preflight, read_model_files, require_room
+from grpo_lite.training.preflight import Checked, open_player, open_rubric, preflight, require_room
+from grpo_lite.training.rolling import roll_out
 from grpo_lite.training.scoring import Scorer
 
 log = logging.getLogger(__name__)
@@ -70,19 +75,31 @@ def open_saved_policy(
 
 
 def generate(saved: SavedPolicy, prompt: str, temperature: float, seed: int) -> str:
-    recipe = saved.trained
+    """The reply; with tools or an environment, the whole episode."""
+    recipe, prompt = saved.trained, prompt.encode(errors="replace").decode()
     saved.require_original("model.name")
-    config, prompter = read_model_files(saved.recipe, saved.run)
-    rendered = prompter.render(prompt.encode(errors="replace").decode())
-    if not prompt.strip() or not (tokens := prompter.encode([rendered])[0]):
-        raise InputError("The prompt is empty. Give the question to answer.")
-    require_room(config, len(tokens), recipe.rollout.max_new_tokens)
-    params = dataclasses.replace(loading.sampling_params(recipe, prompter), group_size=1, temperature=temperature)
-    engine = loading.load_for_inference(recipe, config, prompter)
-    (group,) = engine.sample([Request(tokens, (seed,))], params).groups
+    if saved.run:
+        require_paths(recipe, saved.run.path, ["rollout."])
+    with Rubric([Reward(name="answer_format")], 1) as rubric:  # nothing is scored, so the user's rewards stay unloaded
+        config, prompter, player = open_player(saved.recipe, rubric, saved.run)
+        rendered = prompter.render(prompt)
+        if not prompt.strip() or not (tokens := prompter.encode([rendered])[0]):
+            raise InputError("The prompt is empty. Give the question to answer.")
+        require_room(config, len(tokens), recipe.rollout.max_new_tokens)
+        params = dataclasses.replace(loading.sampling_params(recipe, prompter), group_size=1, temperature=temperature)
+        engine = loading.load_for_inference(recipe, config, prompter)
+        if player:
+            row = Row("the prompt", prompt, None, {recipe.data.prompt or "question": prompt})
+            (group,) = roll_out(
+                engine, player, [Example(row, tokens, opened_thinking(rendered))], params, (seed,)
+            ).groups
+        else:
+            (group,) = engine.sample([Request(tokens, (seed,))], params).groups
     if group.completions[0].truncated:
-        log.warning("The reply was cut off at %d tokens; rollout.max_new_tokens sets that.", params.max_new_tokens)
-    return prompter.decode(group.completions[0].tokens)
+        log.warning(
+            "The reply was cut off at %d tokens; rollout.max_new_tokens sets that.", recipe.rollout.max_new_tokens
+        )
+    return transcript(group.episodes[0].messages) if player else prompter.decode(group.completions[0].tokens)
 
 
 def evaluate_saved_policy(saved: SavedPolicy) -> dict[str, Any]:
@@ -97,6 +114,8 @@ def evaluate_saved_policy(saved: SavedPolicy) -> dict[str, Any]:
         saved.require_original(key)
     with open_rubric(recipe) as rubric:
         checked = preflight(recipe, rubric, run=run)
+        if not rubric.criteria:
+            raise InputError("The recipe has no rewards, so there is nothing to measure. Add --set rewards=[NAME].")
         rows = held_out_rows(run, saved.step, recipe, checked) if run else checked.dataset.eval
         if not rows:
             raise InputError("Every evaluation row also occurs in training. Give others with --set data.eval=FILE.")
@@ -115,10 +134,12 @@ def evaluate_saved_policy(saved: SavedPolicy) -> dict[str, Any]:
 def _evaluate(saved: SavedPolicy, checked: Checked, rubric: Rubric, rows: Sequence[Example]) -> list[gain.Evaluation]:
     """Before, and for a run after. The trained adapter brings its own rank and scale, whatever the recipe says."""
     engine = loading.load_for_inference(saved.trained, checked.config, checked.prompter)
-    evaluator = Evaluator(engine, Scorer(checked.prompter, rubric, engine.world), rows, saved.recipe)
+    evaluator = Evaluator(engine, Scorer(checked.prompter, rubric, engine.world, checked.player), rows, saved.recipe)
     if not saved.adapter:
         return [evaluator.evaluate(0)]
     adapter, start = engine.policy.adapter, saved.recipe.model.adapter
+    if saved.recipe.sft and saved.run and saved.step:  # GRPO's gain is counted from the end of the cold start
+        start = str(saved.run.cold_start.path / "adapter")
     if start and adapter.reference is not None:
         adapter.fill(adapter.reference, read_tensors(Path(start)))
     else:

@@ -48,11 +48,12 @@ def sampling_params(recipe: Recipe, prompter: Prompter) -> SamplingParams:
     rollout = recipe.rollout
     return SamplingParams(
         rollout.group_size,
-        rollout.max_new_tokens,
+        recipe.cache_cap,
         prompter.stop_ids,
         rollout.temperature,
         rollout.top_p,
         rollout.top_k,
         rollout.min_p,
         prompter.ends_in_stop_text if prompter.stop_texts else None,
+        rollout.episodic,
     )

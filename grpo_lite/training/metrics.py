@@ -7,6 +7,7 @@ from typing import Any
 
 from grpo_lite.base.choices import GB
 from grpo_lite.base.hardware import Hardware
+from grpo_lite.environments.episode import COUNTS
 from grpo_lite.objective import sample_std
 from grpo_lite.recipe.schema import Loss
 from grpo_lite.rollout.trajectory import Rollout
@@ -45,6 +46,9 @@ def reward_metrics(groups: Sequence[ScoredGroup], loss: Loss) -> dict[str, Any]:
         metrics[f"rewards/{label}/unscored"] = len(lengths) - len(scores)
     for group in groups:
         metrics = metrics | {name: value for name, value in group.logged.items() if name not in metrics}
+    if episodes := [counts for group in groups for counts in group.counts]:
+        metrics |= {name: statistics.fmean(counts.get(name, 0) for counts in episodes) for name in COUNTS}
+        metrics["tools/failure_frequency"] = metrics["tools/errors"] / (metrics["tools/call_frequency"] or 1)
     return metrics | {
         "frac_reward_zero_std": statistics.fmean(group.flat for group in groups),
         "useful_groups": statistics.fmean(group.teaches(loss.mask_truncated) for group in groups),
@@ -93,6 +97,7 @@ def completion_lines(step: int, groups: Sequence[ScoredGroup]) -> list[dict[str,
             "tokens": group.lengths[at],
             "truncated": group.truncated[at],
         }
+        | ({"messages": attempt.messages} if attempt.messages else {})
         for group in groups
         for at, attempt in enumerate(group.attempts)
     ]

@@ -1,7 +1,7 @@
 """Scoring a rollout. Each process scores the groups that it sampled, and learns the others' numbers."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from grpo_lite.base.distributed import World
 from grpo_lite.data.dataset import Example
 from grpo_lite.data.prompts import Prompter
+from grpo_lite.environments.play import Player, with_text_added
 from grpo_lite.objective import flat_groups, group_advantages
 from grpo_lite.rewards.criterion import Attempt, Score
 from grpo_lite.rewards.rubric import Rubric
@@ -27,6 +28,7 @@ class ScoredGroup:
     logged: dict[str, float]
     group: Group | None = None
     attempts: Sequence[Attempt] = ()
+    counts: Sequence[Mapping[str, int]] = ()  # of what happened in each episode
 
     def teaches(self, mask_truncated: bool) -> bool:
         """Whether any completion with an advantage is left in the loss."""
@@ -47,15 +49,35 @@ class Scorer:
     prompter: Prompter
     rubric: Rubric
     world: World
+    player: Player | None = None
+
+    def _attempts(self, example: Example, group: Group) -> list[Attempt]:
+        if not group.episodes:
+            return [
+                Attempt(example.row, example.opening + self.prompter.decode(x.tokens), x.tokens)
+                for x in group.completions
+            ]
+        return [
+            Attempt(
+                with_text_added(example.row, x.added_to_prompt),
+                x.reply,
+                x.trajectory.tokens[x.head :],
+                x.messages,
+                x.snapshot,
+                x.reward,
+                bool(x.failure),
+            )
+            for x in group.episodes
+        ]
 
     def score(
         self, examples: Sequence[Example], groups: Sequence[Group], step: int, with_metric: bool = False
     ) -> list[ScoredGroup]:
         """One for each of `examples`, given the `groups` of this process's share of them."""
         attempts = [
-            Attempt(example.row, example.opening + self.prompter.decode(completion.tokens), completion.tokens)
+            attempt
             for example, group in zip(self.world.share_of(examples), groups, strict=True)
-            for completion in group.completions
+            for attempt in self._attempts(example, group)
         ]
         size = len(groups[0].completions) if groups else 1
         scores, mine = self.rubric.score(attempts, size, step, with_metric), []
@@ -70,6 +92,7 @@ class Scorer:
                     logged=scores.metrics,
                     group=group,
                     attempts=attempts[span],
+                    counts=[episode.counts for episode in group.episodes],
                 )
             )
         everyone = self.world.gather([dataclasses.replace(scored, group=None, attempts=()) for scored in mine])

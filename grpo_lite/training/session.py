@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,13 @@ from grpo_lite.recipe.schema import Recipe
 from grpo_lite.rollout.trajectory import SamplingParams
 from grpo_lite.run import model_files, resuming, trained_rows
 from grpo_lite.run.folder import RunFolder, default_folder, pinned
+from grpo_lite.run.gain import Evaluation
 from grpo_lite.run.recorder import Recorder
 from grpo_lite.run.signals import Interrupted, Signals
 from grpo_lite.run.trackers import require_trackers
 from grpo_lite.run.watcher import Watcher
-from grpo_lite.training import loading, tokenizing
+from grpo_lite.training import demonstrations, loading, tokenizing
+from grpo_lite.training.demonstrations import Demonstration
 from grpo_lite.training.engine import Engine
 from grpo_lite.training.evaluation import Evaluator
 from grpo_lite.training.metrics import completion_lines
@@ -51,6 +53,9 @@ class Session:
     step: int = 0
     position: int = 0  # prompts drawn so far. With the seed, it is all the random state there is.
     saved: int = 0
+    watcher: Watcher = field(default_factory=Watcher)
+    demonstrations: Sequence[Demonstration] = ()
+    saved_sft: int = 0
     signals: Signals = field(default_factory=Signals)
 
     def __post_init__(self) -> None:
@@ -59,7 +64,9 @@ class Session:
         recorder, conditions = self.recorder, self.evaluator.conditions
         self.evaluated = self.engine.world.on_main(lambda: recorder.evaluated_steps(conditions) if recorder else set())
         self.start_is_fresh = False  # whether this process has measured the starting model
-        self.inherited_rows = trained_rows.inherited(self.recipe.model.adapter)
+        self.inherited_rows = trained_rows.inherited(self.recipe.model.adapter) | {
+            x.example.id for x in self.demonstrations
+        }
 
     def next_examples(self, count: int, skip: int) -> tuple[list[Example], tuple[int, ...]]:
         """With the seed for their rollout. The position moves only when the step is recorded."""
@@ -85,26 +92,26 @@ class Session:
             self.save()  # first, since an evaluation can take long
         # A resumed run has no such evaluation if it has changed what a score depends on, such as the cap.
         if self.dataset.eval and 0 not in self.evaluated:
-            self._evaluate(0)
+            self.evaluate(0)
         if evaluating and self.step not in self.evaluated:
             if not self.start_is_fresh and self.evaluator.has_unseen_conditions:
-                self._evaluate(0)
-            self._evaluate(self.step)
+                self.evaluate(0)
+            self.evaluate(self.step)
         if self.recorder:
             self.recorder.prune()
             if last:
                 self._note_trained_rows(self.recorder)
                 self.recorder.finish(self.engine.policy, self.step)
 
-    def _evaluate(self, step: int) -> None:
-        if self.recorder:
-            what = "the starting model again, to compare like with like," if step < self.step else f"step {step}"
-            self.recorder.watcher.busy(f"Evaluating {what} on {len(self.dataset.eval)} held-out rows")
+    def evaluate(self, step: int, what: str | None = None) -> Evaluation:
+        what = what or ("the starting model again, to compare like with like," if step < self.step else f"step {step}")
+        self.watcher.busy(f"Evaluating {what} on {len(self.dataset.eval)} held-out rows")
         result = self.evaluator.evaluate(step) if step == self.step else self.evaluator.evaluate_start()
         self.evaluated.add(step)
         self.start_is_fresh |= step == 0
         if self.recorder:
             self.recorder.add_evaluation(result)
+        return result
 
     def save(self) -> None:
         """Does nothing in the middle of a step, when the weights are ahead of the record."""
@@ -139,6 +146,8 @@ def open_session(
         for warning in idle_settings(recipe):
             log.warning("%s", warning)
         fingerprints = checked.dataset.fingerprints()
+        if recipe.sft:
+            fingerprints["sft"] = demonstrations.fingerprint(checked.demonstrations)
         resuming.require_same_data(known, fingerprints)
         plan = plan_recipe(recipe, checked.config, hardware, world.size, _common_prefix(checked.dataset))
         watcher.planned(plan, hardware)
@@ -156,9 +165,7 @@ def open_session(
         if saved:
             restore(engine, saved, recipe, plan)
         if hardware.cuda:
-            engine.rehearse(
-                max(len(example.tokens) for example in checked.dataset.train), recipe.rollout.max_new_tokens
-            )
+            engine.rehearse(max(len(example.tokens) for example in checked.dataset.train), recipe.cache_cap)
 
         step, position = (saved.state["step"], saved.state["position"]) if saved else (0, 0)
         recorder = None
@@ -168,6 +175,7 @@ def open_session(
                 "base_revision": resolved_revision(recipe.model.name, recipe.model.revision),
                 "reading": READING,
                 "template_in_rows": all(example.row.templated for example in checked.dataset.train),
+                "tools": checked.prompter.tools or [],
                 "own_tokenizer": tokenizing.has_own_tokenizer(recipe),
             }
             info = info | {"date": checked.prompter.now.isoformat(), "model_files": model_files.describe(recipe, known)}
@@ -176,8 +184,24 @@ def open_session(
                 tokenizing.keep_copy(folder, checked.prompter)
         if step and any(criterion.worker for criterion in rubric.criteria):
             log.info("Your reward files are loaded afresh: whatever state they kept in memory starts again.")
-        scorer, params = Scorer(checked.prompter, rubric, world), loading.sampling_params(recipe, checked.prompter)
-        session = Session(recipe, checked.dataset, engine, scorer, params, folder, recorder, step, position, saved=step)
+        scorer, params = (
+            Scorer(checked.prompter, rubric, world, checked.player),
+            loading.sampling_params(recipe, checked.prompter),
+        )
+        session = Session(
+            recipe,
+            checked.dataset,
+            engine,
+            scorer,
+            params,
+            folder,
+            recorder,
+            step,
+            position,
+            step,
+            watcher,
+            checked.demonstrations,
+        )
         watcher.started(folder.path, step, recipe.train.steps, params)
         with session.signals, _saving_on_failure(session, world):
             yield session
@@ -205,6 +229,8 @@ def _saving_on_failure(session: Session, world: World) -> Iterator[None]:
         except Exception as failure:
             log.warning("Could not save step %d. %s", session.step, explain(failure))
         kept = f"Step {session.saved} is saved in {session.folder.path}." if session.saved else "No step is saved."
+        if session.saved_sft and not session.saved:
+            kept = f"SFT step {session.saved_sft} is saved in {session.folder.path}."
         advice = f"{kept} To go on, run the same command with --resume."
         if isinstance(error, Interrupted):
             raise Interrupted(error.signal, f"Stopped. {advice}") from None

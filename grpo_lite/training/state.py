@@ -54,15 +54,21 @@ def snapshot(engine: Engine, recipe: Recipe, step: int, position: int) -> Checkp
     return Checkpoint(state, tensors)
 
 
-def restore(engine: Engine, saved: Checkpoint, recipe: Recipe, plan: Plan) -> None:
+def restore_tensors(engine: Engine, saved: Checkpoint) -> None:
     """Empties `saved.tensors`, which keep their files open."""
     adapter, state = engine.policy.adapter, saved.state
+    if "reference" in saved.tensors and adapter.reference is None:  # the result of a cold start
+        adapter.reference = adapter.weights.clone()
     for kind, flat in ({"weights": adapter.weights} | _flat_tensors(engine)).items():
         adapter.fill(flat, saved.tensors.pop(kind))
     engine.optimizer.state["step"].fill_(state["optimizer_steps"])
     if state["loss_scale"]["dynamic"] == engine.loss_scale.dynamic:
         engine.loss_scale = LossScale(**state["loss_scale"])
 
+
+def restore(engine: Engine, saved: Checkpoint, recipe: Recipe, plan: Plan) -> None:
+    restore_tensors(engine, saved)
+    state = saved.state
     # Free memory varies from start to start, and another plan would round differently. So the old plan
     # stays, unless it no longer fits or the new one is clearly larger.
     if state.get("planned_for") == _sizes(recipe):  # format 1 lacks this, and planned for another cache

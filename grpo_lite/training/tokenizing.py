@@ -12,6 +12,7 @@ import jinja2
 from grpo_lite.base.errors import InputError, brief, suggest
 from grpo_lite.base.text import read_text
 from grpo_lite.data.prompts import Prompter
+from grpo_lite.environments.dialect import with_tools
 from grpo_lite.model import source
 from grpo_lite.recipe.schema import Recipe
 from grpo_lite.run.files import whole_folder
@@ -23,7 +24,9 @@ COPY = "tokenizer"  # in a run's folder
 MAX_TEMPLATE_BYTES = 2**20
 
 
-def load_prompter(recipe: Recipe, config: Any, run: RunFolder | None = None) -> Prompter:
+def load_prompter(
+    recipe: Recipe, config: Any, run: RunFolder | None = None, tools: list[dict[str, Any]] | None = None
+) -> Prompter:
     """Given a `run`, as it was when that began: with its tokenizer, its template and its date."""
     model, info = recipe.model, run.info() if run else {}
     tokenizer = source.load_tokenizer(model.name, model.revision)
@@ -47,11 +50,16 @@ def load_prompter(recipe: Recipe, config: Any, run: RunFolder | None = None) -> 
         data = data.model_copy(update={"template": None})
     prompter = Prompter(tokenizer, data, tuple(sorted(stops)), now, tuple(recipe.rollout.stop))
     _check_variables(prompter)
-    return dataclasses.replace(prompter, stop_ids=tuple(sorted(stops | prompter.end_of_turn())))
+    stops |= prompter.end_of_turn()
+    prompter = dataclasses.replace(
+        prompter, stop_ids=tuple(sorted(stops)), observes=recipe.rollout.environment is not None
+    )
+    tools = info.get("tools") if tools is None else tools
+    return with_tools(prompter, tools) if tools else prompter
 
 
 def has_own_tokenizer(recipe: Recipe) -> bool:
-    return bool(recipe.model.chat_template or _tokenizer_of(recipe.model.adapter))
+    return bool(recipe.model.chat_template or recipe.rollout.episodic or _tokenizer_of(recipe.model.adapter))
 
 
 def keep_copy(run: RunFolder, prompter: Prompter) -> None:

@@ -13,8 +13,10 @@ import torch
 from grpo_lite.objective import Objective, group_advantages, token_weights
 from grpo_lite.recipe.schema import Loss, Recipe
 from grpo_lite.run.watcher import Watcher
+from grpo_lite.training.cold_start import ColdStart
 from grpo_lite.training.metrics import Meter, step_metrics
 from grpo_lite.training.optimizer import learning_rate
+from grpo_lite.training.rolling import roll_out
 from grpo_lite.training.scoring import ScoredGroup, reward_matrix
 from grpo_lite.training.session import Session, open_session
 from grpo_lite.training.update import Sample
@@ -25,6 +27,8 @@ def train(
 ) -> Path:
     """Trains by `recipe` into the run folder `out` (default: a new one under `runs/`), and returns that folder."""
     with open_session(recipe, out, resume, _watcher or Watcher()) as session:
+        if recipe.sft and not session.step:
+            ColdStart(session).run()
         session.evaluate_and_save()
         while session.step < session.recipe.train.steps:
             take_step(session)
@@ -61,7 +65,7 @@ def fill_step(session: Session, meter: Meter) -> tuple[list[ScoredGroup], list[S
     for _ in range(1 + settings.max_resamples if settings.dynamic_sampling else 1):
         if missing := wanted - sum(not group.flat for group in sampled):
             examples, seed = session.next_examples(missing, skip=len(sampled))
-            rollout = session.engine.rollout([example.tokens for example in examples], session.params, seed)
+            rollout = roll_out(session.engine, session.scorer.player, examples, session.params, seed)
             sampled += session.scorer.score(examples, rollout.groups, session.step)
             meter.count(rollout)
     return sampled, sorted(sampled, key=lambda group: group.flat)[:wanted] if settings.dynamic_sampling else sampled

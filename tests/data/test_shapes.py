@@ -317,6 +317,7 @@ def test_a_run_of_an_earlier_format_resumes_on_the_rows_as_it_first_read_them(cl
             "data.train=a.csv",
             "data.template={body} {prompt}",
             "data.bad_rows=skip",
+            "rewards=[numeric_answer]",
             "eval.limit=0",
             "data.max_prompt_tokens=99",
         ],

@@ -1,0 +1,106 @@
+"""One episode: its transcript, and what its tools and environment do between the model's turns."""
+
+import logging
+from collections import Counter
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from grpo_lite.base.process import WorkerError
+from grpo_lite.base.worker import Snapshot
+from grpo_lite.data.messages import Messages
+from grpo_lite.environments.lanes import Lane
+from grpo_lite.rollout.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
+
+MAX_RESULT = 2**20  # characters; no cap is that long, so there is no need to tokenise more
+# Each is a metric, as a mean over the episodes of a step.
+COUNTS = (
+    *("episodes/turns", "episodes/max_turns", "episodes/overflowed", "episodes/failed"),
+    *("tools/call_frequency", "tools/errors", "tools/malformed", "tools/timeouts"),
+)
+
+
+@dataclass(eq=False)
+class Episode:
+    """Methods that say so run in the lane's thread, while the trainer's thread leaves the episode alone."""
+
+    number: int
+    lane: Lane
+    has_environment: bool
+    trajectory: Trajectory = field(default_factory=lambda: Trajectory([], [], [], False))
+    head: int = 0  # tokens at the trajectory's start that belong to this episode's prompt
+    messages: Messages = field(default_factory=list)  # all that follow the prompt
+    added_to_prompt: str = ""  # by the environment
+    opening: str = ""  # see `opened_thinking`
+    pending: Future[Messages] | None = None  # its observation
+    done: bool = False
+    failure: str | None = None  # then it is not scored
+    reward: float | None = None
+    snapshot: Snapshot | None = None
+    counts: Counter[str] = field(default_factory=Counter)
+    life: int = 0  # of the process that holds its environment
+
+    @property
+    def reply(self) -> str:
+        """The last one."""
+        return next((x["content"] for x in reversed(self.messages) if x["role"] == "assistant"), "")
+
+    def reset(self, row: dict[str, object]) -> str:
+        """In the lane."""
+        text = self.lane.ask("reset", episode=self.number, row=row)
+        self.life = self.lane.life
+        return text
+
+    def call_tools(self, calls: list[dict]) -> Messages:
+        """In the lane."""
+        results = []
+        for function in (call["function"] for call in calls):
+            self.counts["tools/call_frequency"] += 1
+            try:
+                text, failed = self._ask("call", name=function["name"], arguments=function["arguments"])
+            except (TimeoutError, WorkerError) as error:
+                if self.has_environment:
+                    return self._fail(error)
+                text, failed = str({"error": self._cause(error)}), True
+            self.counts["tools/errors"] += failed
+            results.append({"role": "tool", "name": function["name"], "content": _printable(text)})
+        return results
+
+    def step(self, text: str) -> Messages:
+        """In the lane. No observation means that it is done."""
+        try:
+            observation, reward, done = self._ask("step", text=text)
+        except (TimeoutError, WorkerError) as error:
+            return self._fail(error)
+        self.reward = (self.reward or 0.0) + reward
+        return [] if done else [{"role": "user", "content": _printable(observation)}]
+
+    def end(self, scored: bool, snapshot: bool) -> None:
+        """In the lane. It closes the environment."""
+        try:
+            reward, self.snapshot = self._ask("end", scored=scored and not self.failure, snapshot=snapshot)
+        except (TimeoutError, WorkerError) as error:
+            self._fail(error)
+        else:
+            self.reward = self.reward if reward is None else reward
+
+    def _ask(self, method: str, **arguments: object) -> tuple:
+        if self.has_environment and self.life != self.lane.life:
+            raise WorkerError("its process was stopped, because of a call that hung or crashed")
+        try:
+            return self.lane.ask(method, episode=self.number, **arguments)
+        except TimeoutError:
+            self.counts["tools/timeouts"] += 1
+            raise
+
+    def _cause(self, error: Exception) -> str:
+        return f"it took over {self.lane.settings.tool_timeout:g} s" if isinstance(error, TimeoutError) else str(error)
+
+    def _fail(self, error: Exception) -> Messages:
+        self.failure, self.counts["episodes/failed"] = self.failure or self._cause(error), 1
+        return []
+
+
+def _printable(text: str) -> str:
+    return text[:MAX_RESULT].encode(errors="replace").decode()

@@ -1,0 +1,79 @@
+"""The processes that run tools and environments. Each takes one call at a time, and a call over its time is killed."""
+
+import itertools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from grpo_lite.base.errors import InputError
+from grpo_lite.base.process import IMPORT_SECONDS, Worker, WorkerError
+from grpo_lite.recipe.schema import Rollout
+
+T = TypeVar("T")
+
+
+class Lane:
+    """A process, and the thread that waits for it."""
+
+    def __init__(self, settings: Rollout) -> None:
+        self.settings = settings
+        self.worker, self.thread = Worker("grpo_lite.environments.host:serve", kind="direct"), ThreadPoolExecutor(1)
+        self.life = 0  # of the process. The environments of an earlier one are gone.
+
+    def submit(self, job: Callable[..., T], *args: Any) -> Future[T]:
+        return self.thread.submit(job, *args)
+
+    def ask(self, method: str, **arguments: Any) -> Any:
+        """From a job. Raises TimeoutError or WorkerError."""
+        if self.worker.process is None:  # so that importing the user's file does not count as a call's time
+            self._call("end", {"episode": -1, "scored": False, "snapshot": False}, IMPORT_SECONDS)
+        return self._call(method, arguments, IMPORT_SECONDS if method == "describe" else self.settings.tool_timeout)
+
+    def _call(self, method: str, arguments: dict[str, Any], timeout: float) -> Any:
+        request = {"tools": self.settings.tools, "environment": self.settings.environment, "method": method}
+        try:
+            return self.worker.call(request | {"arguments": arguments}, timeout).value
+        finally:
+            self.life += self.worker.process is None
+
+
+@dataclass(frozen=True)
+class Description:
+    schemas: list[dict[str, Any]]  # of the tools
+    steps: bool  # it is a `TextEnvironment`
+    gives_reward: bool
+
+
+class Lanes:
+    def __init__(self, settings: Rollout) -> None:
+        for key, target in (*(("tools", tool) for tool in settings.tools), ("environment", settings.environment)):
+            if (file := (target or "").rpartition(":")[0]).endswith(".py") and not Path(file).is_file():
+                raise InputError(
+                    f"rollout.{key}: {file} does not exist. In a recipe, paths are relative to its folder."
+                )
+        self.lanes = [Lane(settings) for _ in range(settings.tool_processes)]
+        self.numbers = itertools.count()  # of episodes
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for lane in self.lanes:
+            lane.thread.shutdown(cancel_futures=True)
+            lane.worker.close()
+
+    def describe(self) -> Description:
+        try:
+            return Description(**self.lanes[0].submit(self.lanes[0].ask, "describe").result())
+        except (WorkerError, TimeoutError) as error:
+            raise InputError(f"The tools or the environment cannot be loaded: {error or 'it took too long'}") from error
+
+    def warm_up(self) -> None:
+        """Starts every process, so that no rollout waits for one."""
+        for started in [
+            lane.submit(lambda lane=lane: lane.ask("end", episode=-1, scored=False, snapshot=False))
+            for lane in self.lanes
+        ]:
+            started.result()

@@ -1,0 +1,220 @@
+"""A rollout of episodes. While some wait for their tools, the others decode."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from grpo_lite.base.errors import InputError, RunError
+from grpo_lite.base.process import WorkerError
+from grpo_lite.data.dataset import Example
+from grpo_lite.data.messages import Messages
+from grpo_lite.data.prompts import Prompter, opened_thinking
+from grpo_lite.data.rows import Row
+from grpo_lite.environments.dialect import Dialect
+from grpo_lite.environments.episode import Episode
+from grpo_lite.environments.lanes import Description, Lanes
+from grpo_lite.model.packing import Tokens, common_prefix
+from grpo_lite.recipe.schema import Rollout as Settings
+from grpo_lite.rollout.scheduler import Completion
+from grpo_lite.rollout.trajectory import Group, Request, Start, Trajectory
+from grpo_lite.rollout.turns import Turns
+
+log = logging.getLogger(__name__)
+
+# Seconds to wait for a tool before decoding without it. With tools this quick, no batch depends on the clock.
+GRACE = 0.25
+
+
+@dataclass(frozen=True)
+class Player:
+    """All that episodes need, and that lasts for a run."""
+
+    settings: Settings
+    lanes: Lanes
+    description: Description
+    dialect: Dialect
+    snapshots: bool  # a reward of the user's may look at the environments
+
+    @contextlib.contextmanager
+    def begin(self, examples: Sequence[Example], seeds: Sequence[tuple[int, ...]], size: int) -> Iterator["Play"]:
+        """A group of `size` for each example. Their environments are closed afterwards, whatever happens."""
+        play = Play(self, seeds)
+        try:
+            play.reset(examples, size)
+            yield play
+        finally:
+            play.close()
+
+
+class Play:
+    """It outlives a scheduler: after running out of memory, each episode goes on from its last whole turn."""
+
+    def __init__(self, player: Player, seeds: Sequence[tuple[int, ...]]) -> None:
+        self.player, self.seeds, self.settings = player, seeds, player.settings
+        self.prompter: Prompter = player.dialect.prompter
+        self.prompts: list[Tokens] = []
+        self.episodes: list[list[Episode]] = []
+        self.endings: dict[Episode, concurrent.futures.Future[None]] = {}
+
+    def _all(self) -> list[Episode]:
+        return [episode for group in self.episodes for episode in group]
+
+    def reset(self, examples: Sequence[Example], size: int) -> None:
+        lanes, environment = self.player.lanes, self.settings.environment is not None
+        lanes.warm_up()
+        for at, _ in enumerate(examples):
+            places = (lanes.lanes[(at * size + member) % len(lanes.lanes)] for member in range(size))
+            self.episodes.append([Episode(next(lanes.numbers), lane, environment) for lane in places])
+        resets = [
+            [
+                episode.lane.submit(episode.reset, x.row.columns | {"prompt": x.row.prompt})
+                for episode in group
+                if environment
+            ]
+            for x, group in zip(examples, self.episodes)
+        ]
+        for example, group, futures in zip(examples, self.episodes, resets):
+            try:
+                texts = [future.result() for future in futures] or [""] * size
+            except (WorkerError, TimeoutError) as error:
+                raise InputError(
+                    f"The environment's reset failed on {example.row.where}: {error or 'it took too long'}"
+                ) from error
+            prompts = {text: self._prompt(example, text) for text in texts}
+            # Where prompts differ within a group, an episode's own part begins its trajectory.
+            alike = [tokens for tokens, _ in prompts.values()]
+            self.prompts.append(common_prefix(alike) if len(alike) > 1 else alike[0])
+            if not self.prompts[-1]:
+                raise InputError(f"The prompts of {example.row.where} have no beginning in common. Set data.system.")
+            for episode, text in zip(group, texts):
+                head, episode.opening = list(prompts[text][0][len(self.prompts[-1]) :]), prompts[text][1]
+                episode.trajectory, episode.head = Trajectory(head, [], [False] * len(head), False), len(head)
+                episode.added_to_prompt = text
+
+    def _prompt(self, example: Example, added: str) -> tuple[Tokens, str]:
+        if not added:
+            return example.tokens, example.opening
+        text = self.prompter.render_row(with_text_added(example.row, added))
+        (tokens,), limit = self.prompter.encode([text]), self.prompter.data.max_prompt_tokens
+        if len(tokens) > limit:
+            raise InputError(
+                "With the text that the environment's reset adds, the prompt of "
+                f"{example.row.where} is {len(tokens):,} "
+                f"tokens. Raise data.max_prompt_tokens, which is {limit}."
+            )
+        return tokens, opened_thinking(text)
+
+    def requests(self) -> list[Request]:
+        """For the episodes that are not done, in the order in which `drive` expects them."""
+        for episode in self._all():
+            if episode.pending:
+                self._observe(episode)
+        cap = self.settings.max_new_tokens
+        starts = [
+            tuple(Start(member, x.trajectory, x.head + cap) for member, x in enumerate(group) if not x.done)
+            for group in self.episodes
+        ]
+        return [Request(*request) for request in zip(self.prompts, self.seeds, starts) if request[2]]
+
+    def drive(self, turns: Turns) -> None:
+        episodes = dict(zip(turns.completions, (episode for episode in self._all() if not episode.done), strict=True))
+        waiting: list[Completion] = []
+        grace = GRACE
+        while waiting or not turns.idle:
+            for completion in [] if turns.idle else turns.advance():
+                self._end_turn(episodes[completion], completion.trajectory())
+                turns.finish(completion) if episodes[completion].done else waiting.append(completion)
+            # Observations go in together, since a pass for a few tokens costs nearly as much as one for many.
+            if not waiting or 2 * len(waiting) < turns.rows:
+                continue
+            futures: list[Any] = [episodes[completion].pending for completion in waiting]
+            if concurrent.futures.wait(futures, grace).not_done:
+                grace = 0
+                if turns.idle:
+                    concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_COMPLETED)
+            for completion, future in list(zip(waiting, futures)):
+                if future.done():
+                    waiting.remove(completion)
+                    observation = self._observe(episodes[completion])
+                    turns.finish(completion) if observation is None else turns.extend(completion, observation)
+
+    def _end_turn(self, episode: Episode, trajectory: Trajectory) -> None:
+        turn = trajectory.tokens[len(episode.trajectory.tokens) :]
+        message, malformed = self.player.dialect.parse(turn, episode.opening)
+        episode.trajectory = trajectory
+        episode.messages.append(message)
+        episode.counts.update({"episodes/turns": 1, "tools/malformed": malformed and not trajectory.truncated})
+        if trajectory.truncated:
+            self._end(episode)
+        elif "tool_calls" in message and episode.counts["episodes/turns"] < self.settings.max_turns:
+            episode.pending = episode.lane.submit(episode.call_tools, message["tool_calls"])
+        elif "tool_calls" not in message and self.player.description.steps:
+            episode.pending = episode.lane.submit(episode.step, message["content"].rpartition("</think>")[2].strip())
+        else:
+            episode.counts["episodes/max_turns"] = int("tool_calls" in message)
+            self._end(episode)
+
+    def _observe(self, episode: Episode) -> list[int] | None:
+        """Takes up what its tools or its environment said. Returns those tokens, or None if the episode is over."""
+        assert episode.pending
+        messages: Messages = episode.pending.result()
+        so_far, episode.pending = episode.trajectory, None
+        if messages and episode.counts["episodes/turns"] >= self.settings.max_turns:
+            episode.counts["episodes/max_turns"] = 1
+        elif messages:
+            tokens = self.player.dialect.observation_tokens(messages, so_far.tokens[-1])
+            if len(so_far.tokens) - episode.head + len(tokens) < self.settings.max_new_tokens:
+                episode.messages += messages
+                episode.opening = opened_thinking(self.prompter.decode(tokens[-8:]))
+                episode.trajectory = Trajectory(
+                    so_far.tokens + tokens, so_far.logprobs, so_far.mask + [False] * len(tokens), False
+                )
+                return tokens
+            episode.counts["episodes/overflowed"], episode.trajectory = 1, dataclasses.replace(so_far, truncated=True)
+        self._end(episode)
+        return None
+
+    def _end(self, episode: Episode, scored: bool = True) -> None:
+        episode.done = True
+        if episode.has_environment:
+            self.endings[episode] = episode.lane.submit(episode.end, scored, self.player.snapshots)
+
+    def close(self, scored: bool = False) -> None:
+        for episode in self._all():
+            if not episode.done:
+                if episode.pending:
+                    episode.pending.cancel()
+                self._end(episode, scored)
+        for ending in self.endings.values():
+            ending.result()
+
+    def groups(self) -> list[Group]:
+        """After `close`."""
+        episodes = self._all()
+        if failures := [episode.failure for episode in episodes if episode.failure]:
+            if len(failures) == len(episodes):
+                raise RunError(
+                    f"The environment failed in every episode: {failures[0]}. Fix it, or raise rollout.tool_timeout."
+                )
+            log.warning(
+                "The environment failed in %d of %d episodes, which are not scored: %s",
+                len(failures),
+                len(episodes),
+                failures[0],
+            )
+        return [
+            Group(prompt, [x.trajectory for x in group], group) for prompt, group in zip(self.prompts, self.episodes)
+        ]
+
+
+def with_text_added(row: Row, added: str) -> Row:
+    """To the last message, as TRL does it."""
+    if isinstance(row.prompt, str):
+        return dataclasses.replace(row, prompt=row.prompt + added)
+    return dataclasses.replace(
+        row, prompt=[*row.prompt[:-1], row.prompt[-1] | {"content": row.prompt[-1]["content"] + added}]
+    )

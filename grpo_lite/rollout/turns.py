@@ -1,0 +1,68 @@
+"""Sampling one turn at a time, so that a caller can put observations in between."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from grpo_lite.model.packing import Tokens
+from grpo_lite.model.policy import Policy
+from grpo_lite.rollout.plain import decode
+from grpo_lite.rollout.scheduler import Completion, completions_of
+from grpo_lite.rollout.trajectory import Request, SamplingParams
+
+
+class Turns(Protocol):
+    """See `Scheduler`."""
+
+    completions: list[Completion]
+    decode_steps: int
+    recomputed_tokens: int
+
+    @property
+    def idle(self) -> bool: ...
+
+    @property
+    def rows(self) -> int: ...
+
+    def advance(self) -> list[Completion]: ...
+
+    def finish(self, completion: Completion) -> None: ...
+
+    def extend(self, completion: Completion, observation: Tokens) -> None: ...
+
+
+class PlainTurns:
+    """On the plain path: one episode at a time, whose earlier turns are computed again for each new one."""
+
+    def __init__(self, policy: Policy, requests: Sequence[Request], params: SamplingParams) -> None:
+        self.policy, self.params = policy, params
+        self.completions = completions_of(requests, params)
+        self.waiting = list(self.completions)
+        self.decode_steps = self.recomputed_tokens = self.rows = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self.waiting
+
+    def advance(self) -> list[Completion]:
+        completion = self.waiting.pop(0)
+        uniforms = completion.uniforms[len(completion.logprobs) :][: completion.cap - completion.length]
+        (turn,) = decode(
+            self.policy, [*completion.prompt.tokens, *completion.inputs], np.stack([uniforms]), self.params
+        )
+        self.decode_steps += turn.length
+        self.recomputed_tokens += completion.length
+        completion.inputs += turn.tokens
+        completion.logprobs += turn.logprobs
+        completion.mask += turn.mask
+        completion.truncated = turn.truncated
+        return [completion]
+
+    def finish(self, completion: Completion) -> None:
+        pass
+
+    def extend(self, completion: Completion, observation: Tokens) -> None:
+        completion.inputs += observation
+        completion.mask += [False] * len(observation)
+        self.waiting.append(completion)

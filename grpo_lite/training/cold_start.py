@@ -1,0 +1,139 @@
+"""Supervised training on demonstrations, before GRPO. Its result is the KL reference.
+
+It keeps its logs, its last checkpoint and its adapter in the run's `sft` folder. The run's own step 0 is its end.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+
+from grpo_lite.base.errors import InputError
+from grpo_lite.data.dataset import order
+from grpo_lite.objective import Objective
+from grpo_lite.run import checkpoints, gain
+from grpo_lite.run.files import to_json, whole_folder, write_whole
+from grpo_lite.run.folder import COMPLETIONS, EVALUATIONS, METRICS
+from grpo_lite.run.signals import Interrupted
+from grpo_lite.training.demonstrations import Demonstration
+from grpo_lite.training.engine import Engine
+from grpo_lite.training.optimizer import learning_rate
+from grpo_lite.training.session import Session
+from grpo_lite.training.state import restore_tensors, snapshot
+from grpo_lite.training.update import Sample
+
+STREAM = 2  # of random numbers
+
+
+def supervised_step(engine: Engine, batch: Sequence[Demonstration], rate: float | None) -> tuple[float, float]:
+    """The mean negative log-prob of the chosen tokens, and its gradient's norm. With a `rate`, it takes the step.
+
+    With an advantage of 1 and a ratio of 1, GRPO's gradient is that of this loss. So the same update serves.
+    """
+    weight = 1 / sum(x.trajectory.length for x in batch)
+    samples = [Sample(x.example.tokens, x.trajectory, 1.0, weight) for x in engine.world.share_of(batch)]
+    gradient = engine.gradient(samples, Objective(beta=0), temperature=1.0)
+    if rate is not None:
+        engine.apply(gradient, rate)
+    return gradient.sums["gap"] * weight, gradient.norm  # the gap is to recorded log-probs, which are all 0 here
+
+
+class ColdStart:
+    def __init__(self, session: Session) -> None:
+        assert session.recipe.sft
+        self.session, self.settings, self.engine = session, session.recipe.sft, session.engine
+        self.folder, self.demonstrations = session.folder.cold_start, session.demonstrations
+        self.count = math.ceil(self.settings.epochs * len(self.demonstrations))
+        self.steps, self.step, self.saved = math.ceil(self.count / self.settings.batch_size), 0, 0
+
+    def run(self) -> None:
+        session, adapter = self.session, self.engine.policy.adapter
+        self._resume()
+        if session.dataset.eval and not self.engine.world.on_main(lambda: self._has_evaluated(0)):
+            session.watcher.busy(f"Evaluating the base model on {len(session.dataset.eval)} held-out rows")
+            self._record(session.evaluator.evaluate_start(), 0)
+        try:
+            while self.step < self.steps:
+                self._take_step()
+        except Interrupted:
+            self._save()
+            raise
+        self._save()
+
+        # GRPO begins afresh from here.
+        adapter.reference = (
+            adapter.weights.clone() if adapter.reference is None else adapter.reference.copy_(adapter.weights)
+        )
+        for tensor in self.engine.optimizer.state.values():
+            tensor.zero_()
+        if session.recorder:
+            with whole_folder(self.folder.path / "adapter", lambda old: checkpoints.prune(self.folder, old)) as folder:
+                checkpoints.write_policy(
+                    folder, self.engine.policy, session.recipe.model.name, session.recorder.info["base_revision"]
+                )
+        if session.dataset.eval:
+            self._record(session.evaluate(0, "the model after SFT"), self.steps)
+
+    def _has_evaluated(self, step: int) -> bool:
+        conditions = self.session.evaluator.conditions
+        return any((x["step"], x.get("conditions")) == (step, conditions) for x in self.folder.read(EVALUATIONS))
+
+    def _record(self, evaluation: gain.Evaluation, step: int) -> None:
+        if self.session.recorder:
+            self.folder.append(EVALUATIONS, [evaluation | {"step": step}])
+            if result := gain.comparison(self.folder.read(EVALUATIONS)):
+                write_whole(self.folder.path / "eval.json", to_json(result, indent=2))
+            if not step:
+                self.session.watcher.evaluated(evaluation, "the base model")
+
+    def _resume(self) -> None:
+        def newest() -> checkpoints.Checkpoint | None:
+            self.folder.path.mkdir(exist_ok=True)
+            path = next((x for x in reversed(self.folder.checkpoints().values()) if not checkpoints.damage(x)), None)
+            if not path and (self.folder.path / "adapter").exists():
+                raise InputError(
+                    f"The checkpoint of {self.folder.path} is damaged or gone. Start a new run without sft, "
+                    f"and with --set model.adapter={self.folder.path / 'adapter'}."
+                )
+            saved = checkpoints.read(path) if path else None
+            self.folder.rewind(saved.state["step"] if saved else 0)
+            return saved
+
+        if saved := self.engine.world.on_main(newest):
+            self.step = self.saved = saved.state["step"]
+            restore_tensors(self.engine, saved)
+
+    def _take_step(self) -> None:
+        session, size, rows = self.session, self.settings.batch_size, len(self.demonstrations)
+        places = range(self.step * size, min((self.step + 1) * size, self.count))
+        batch = [
+            self.demonstrations[order(rows, session.recipe.train.seed, STREAM, at // rows)[at % rows]] for at in places
+        ]
+        rate = learning_rate(self.step + 1, self.settings.learning_rate, self.steps // 20, self.steps, "linear")
+        started = time.perf_counter()
+        session.signals.hold()  # a supervised step is short, so Ctrl-C waits for all of it
+        loss, norm = supervised_step(self.engine, batch, rate)
+        self.step += 1
+        line = {"step": self.step, "loss": loss, "grad_norm": norm, "learning_rate": rate, "reward": None}
+        if session.recorder:
+            shown = {
+                "step": self.step,
+                "prompt": batch[0].example.row.prompt,
+                "completion": batch[0].turns[-1]["content"],
+            }
+            self.folder.append(COMPLETIONS, [shown])  # an export is checked on these, if there are no others
+            self.folder.append(METRICS, [line | {"step_time": time.perf_counter() - started}])
+        session.watcher.busy(f"SFT step {self.step}/{self.steps}  loss {loss:.3f}")
+        if (every := session.recipe.train.save_every) and self.step % every == 0:
+            self._save()
+        session.signals.release()
+
+    def _save(self) -> None:
+        recorder, recipe = self.session.recorder, self.session.recipe
+        if recorder and self.step > self.saved:
+            older = list(self.folder.checkpoints().values())
+            state = snapshot(self.engine, recipe, self.step, 0)
+            checkpoints.write(self.folder, state, self.engine.policy, recipe.model.name, recorder.info["base_revision"])
+            for path in older:
+                if path != self.folder.checkpoint_path(self.step):
+                    checkpoints.prune(self.folder, path)
+            self.saved = self.session.saved_sft = self.step

@@ -1,0 +1,107 @@
+"""The rows of `sft.data` as trajectories, in which only the assistant's turns count as chosen."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from grpo_lite.base.errors import InputError
+from grpo_lite.base.text import as_text
+from grpo_lite.data.cells import BadRow, cell
+from grpo_lite.data.dataset import Example
+from grpo_lite.data.messages import Messages, read_prompt
+from grpo_lite.data.prompts import Prompter
+from grpo_lite.data.rows import Needs, Row, read_rows, report
+from grpo_lite.environments.dialect import Dialect
+from grpo_lite.recipe.schema import Recipe, sources_of
+from grpo_lite.rollout.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    example: Example  # its prompt
+    turns: Messages
+    trajectory: Trajectory
+
+
+def read_demonstrations(recipe: Recipe, prompter: Prompter, held_out: Sequence[Example]) -> list[Demonstration]:
+    """Without those whose question is held out."""
+    assert recipe.sft
+    sft, dialect, found = recipe.sft, Dialect(prompter), []
+    asked = {_question(example.row) for example in held_out}
+    settings = {"last_reply": "continue", "map": None, "answer": None, "prompt": sft.prompt, "columns": None}
+    for source in sources_of(sft.data):
+        same = source in sources_of(recipe.data.train)  # then it is read in the same way
+        data = recipe.data.model_copy(update=({"last_reply": "continue"} if same and not sft.prompt else settings))
+        name, rows = read_rows(source, data, Needs([sft.completion] if sft.completion else ()))
+        problems, kept = [], []
+        for row in rows:
+            try:
+                kept.append(_demonstration(row, recipe, dialect))
+            except (BadRow, InputError) as error:
+                problems.append(f"{row.where}: {error}")
+        report(name, problems, recipe.data, len(kept))
+        found += kept
+    kept = [x for x in found if _question(x.example.row) not in asked]
+    if not kept:
+        raise InputError(
+            "Every question in sft.data is also held out. Give other demonstrations, or other rows as data.eval."
+        )
+    if len(kept) < len(found):
+        log.info("%d demonstrations are left out, because their questions are held out.", len(found) - len(kept))
+    return kept
+
+
+def _question(row: Row) -> str:
+    """The same whether it is stored as text or as a conversation."""
+    texts = [row.prompt] if isinstance(row.prompt, str) else [x["content"] for x in row.prompt if x["role"] == "user"]
+    return " ".join(" ".join(texts).casefold().split())
+
+
+def _demonstration(row: Row, recipe: Recipe, dialect: Dialect) -> Demonstration:
+    assert recipe.sft
+    column, prompter = recipe.sft.completion, dialect.prompter
+    turns: Messages
+    whole = isinstance(row.prompt, list) and any(message["role"] == "assistant" for message in row.prompt)
+    if whole and not column and isinstance(row.prompt, list):
+        first = [message["role"] for message in row.prompt].index("assistant")
+        row, turns = dataclasses.replace(row, prompt=row.prompt[:first]), row.prompt[first:]
+        if not row.prompt:
+            raise BadRow("the conversation begins with the assistant")
+    elif reply := read_prompt(cell(row.columns, column or "completion")):
+        turns = reply if isinstance(reply, list) else [{"role": "assistant", "content": as_text(reply)}]
+    else:
+        raise BadRow(f"no reply in column '{column or 'completion'}'; sft.completion names that column")
+
+    while turns and turns[-1]["role"] != "assistant":
+        turns = turns[:-1]
+    if not turns or turns[0]["role"] != "assistant":
+        raise BadRow("the reply should begin with a message of the assistant's")
+    tokens: list[int] = []
+    mask: list[bool] = []
+    for chosen, run in itertools.groupby(turns, key=lambda message: message["role"] == "assistant"):
+        messages = list(run)
+        if chosen and len(messages) > 1:
+            raise BadRow("two messages of the assistant's follow each other")
+        part = dialect.reply_tokens(messages[0]) if chosen else dialect.observation_tokens(messages, tokens[-1])
+        tokens, mask = tokens + part, mask + [chosen] * len(part)
+
+    (prompt,) = prompter.encode([prompter.render_row(row)])
+    if len(prompt) + len(tokens) > (limit := recipe.data.max_prompt_tokens + recipe.rollout.max_new_tokens):
+        raise BadRow(
+            f"it is {len(prompt) + len(tokens):,} tokens, and data.max_prompt_tokens with "
+            f"rollout.max_new_tokens make {limit:,}"
+        )
+    return Demonstration(Example(row, prompt, ""), turns, Trajectory(tokens, [0.0] * sum(mask), mask, False))
+
+
+def fingerprint(demonstrations: Sequence[Demonstration]) -> str:
+    digest = hashlib.sha256()
+    for x in demonstrations:
+        digest.update(json.dumps([x.example.tokens, x.trajectory.tokens, x.trajectory.mask]).encode())
+    return digest.hexdigest()
