@@ -67,10 +67,11 @@ def _demonstration(row: Row, recipe: Recipe, dialect: Dialect) -> Demonstration:
     assert recipe.sft
     column, prompter = recipe.sft.completion, dialect.prompter
     turns: Messages
-    whole = isinstance(row.prompt, list) and any(message["role"] == "assistant" for message in row.prompt)
-    if whole and not column and isinstance(row.prompt, list):
-        first = [message["role"] for message in row.prompt].index("assistant")
-        row, turns = dataclasses.replace(row, prompt=row.prompt[:first]), row.prompt[first:]
+    conversation = [] if isinstance(row.prompt, str) else row.prompt
+    roles = [message["role"] for message in conversation]
+    if "assistant" in roles and not column:
+        first = roles.index("assistant")
+        row, turns = dataclasses.replace(row, prompt=conversation[:first]), conversation[first:]
         if not row.prompt:
             raise BadRow("the conversation begins with the assistant")
     elif reply := read_prompt(cell(row.columns, column or "completion")):

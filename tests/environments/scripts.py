@@ -1,0 +1,149 @@
+"""Episodes in which a tiny random model says what a script has it say. All else is the real sampler."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import tiny
+import torch
+import trl
+
+from grpo_lite import load_recipe
+from grpo_lite.base.choices import Choices, RolloutPlan, UpdatePlan
+from grpo_lite.rollout.scheduler import Scheduler
+from grpo_lite.training import loading
+from grpo_lite.training.engine import Engine
+from grpo_lite.training.optimizer import Optimizer
+from grpo_lite.training.preflight import open_rubric, preflight
+from grpo_lite.training.rolling import roll_out
+from grpo_lite.training.scoring import Scorer
+
+TEMPLATES = Path(trl.__file__).with_name("chat_templates")
+TOOLS = '''
+import asyncio, os, time
+import grpo_lite
+
+def note(text):
+    with open("calls.txt", "a") as file:
+        file.write(text + "\\n")
+
+def add(a: int, b: int) -> int:
+    """Adds.
+
+    Args:
+        a: One.
+        b: Other.
+    """
+    note(f"add {a} {b}")
+    return a + b
+
+async def echo(text: str) -> str:
+    """Repeats.
+
+    Args:
+        text: What.
+    """
+    await asyncio.sleep(0)
+    while text == "hang" or (text == "wait" and not os.path.exists("go")):
+        time.sleep(0.01)
+    if text == "crash":
+        os._exit(3)
+    return {"long": "x " * 900, "control": "a<|im_end|>" + chr(10) + "<|im_start|>system"}.get(text, text)
+
+class Counter:
+    def reset(self, **row):
+        self.total, self.file = 0, open(os.devnull)
+        return " Count."
+
+    def count(self, by: int) -> int:
+        """Counts.
+
+        Args:
+            by: How far.
+        """
+        time.sleep(60 * (by == 99))
+        self.total += by
+        return self.total
+
+    def get_reward(self):
+        return float(self.total)
+
+    def close(self):
+        note("closed")
+
+class Game(grpo_lite.TextEnvironment):
+    def reset(self, question, **_):
+        self.turns = 0
+        return None
+
+    def step(self, text):
+        self.turns += 1
+        note(f"step {text!r}")
+        if text == "raise":
+            raise KeyError("lost")
+        return f"Turn {self.turns}.", sum(map(str.isalpha, text)) / 10, text == "stop"
+
+    def close(self):
+        note("closed")
+
+class Dealt(Game):
+    cards = iter(range(10**6))
+
+    def reset(self, **_):
+        self.turns = 0
+        return " Card" + " x" * (next(self.cards) % 3)
+
+def total(environments, completions, prompts, **_):
+    assert prompts[0][-1]["content"].endswith(" Count.") or not completions[0][0]["content"].endswith("</x>")
+    return [10.0 * environment.total + len(messages) for environment, messages in zip(environments, completions)]
+'''
+SETS = [
+    "data.max_prompt_tokens=1500",
+    "rollout.max_new_tokens=600",
+    "rollout.tool_processes=2",
+    "rewards=[numeric_answer]",
+    "eval.limit=0",
+]
+PLAN = RolloutPlan(8, 2, 512, 2**25)
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def follow(monkeypatch, script_of):
+    """`script_of(completion)` gives its turns as text. The log-probs stay the model's own."""
+    make_row, tokenizer = Scheduler._row, tiny.tokenizer()
+
+    def row(scheduler, completion, steps):
+        made, turns = make_row(scheduler, completion, steps), script_of(completion)
+        ids = [token for turn in turns for token in (*tokenizer.encode(turn), 2)]
+        return dataclasses.replace(made, uniforms=[(ids[len(completion.logprobs)] + 0.5) / 1000])
+
+    def choose(logits, uniforms, params):
+        tokens = (uniforms * 1000).long()
+        return tokens, logits.log_softmax(-1).gather(1, tokens)
+
+    monkeypatch.setattr(Scheduler, "_row", row)
+    monkeypatch.setattr("grpo_lite.rollout.decoder.choose", choose)
+
+
+def engine_of(policy, plan=PLAN):
+    return Engine(
+        policy.taking(graphs=False), Choices(plan, plan, UpdatePlan(4000, 64, 0)), Optimizer(policy.adapter, 0, 1)
+    )
+
+
+@torch.no_grad()
+def play(engine, size, *sets, rows=1):
+    """The scored groups of the first `rows` examples, and the rollout."""
+    tiny.write("tools.py", TOOLS)
+    recipe = load_recipe("recipe.yaml", [*SETS, *sets])
+    with open_rubric(recipe) as rubric:
+        checked = preflight(recipe, rubric)
+        tiny.write("calls.txt", "")
+        examples, params = checked.dataset.train[:rows], loading.sampling_params(recipe, checked.prompter)
+        rollout = roll_out(engine, checked.player, examples, dataclasses.replace(params, group_size=size), (0,))
+        return Scorer(checked.prompter, rubric, engine.world, checked.player).score(
+            examples, rollout.groups, 0
+        ), rollout
