@@ -8,6 +8,7 @@ in every group. Times are per completion token, since the two sample different c
 
 import argparse
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -19,11 +20,14 @@ import psutil
 import transformers
 
 from benchmarks.limits import decode_operators, machine_limits, step_floor
-from grpo_lite import load_recipe
+from grpo_lite import Recipe, load_recipe, train
 from grpo_lite.base.hardware import pick_hardware
+from grpo_lite.environments.dialect import call_message
 from grpo_lite.training.preflight import open_rubric, preflight
+from grpo_recipes.tools import find_room
 
 GROUP, NEW_TOKENS, BETA, RATE = 8, 128, 0.04, 3e-5
+EPISODE_TOKENS = 256
 
 
 # Hybrid models of about 69 million parameters, for --random.
@@ -50,6 +54,40 @@ def write_random_model(family: str, tokenizer_of: str, folder: Path) -> str:
     return str(folder)
 
 
+def write_episodes(args: argparse.Namespace, folder: Path) -> dict:
+    """Settings for episodes of three tool calls and an answer. A short cold start teaches them, for both sides."""
+    rng, questions, conversations = random.Random(0), [], []
+    for _ in range(48):
+        names = rng.sample(["Ava", "Ben", "Eli", "Fay", "Gus", "Kim", "Leo", "Mia", "Tom"], 3)
+        messages = [{"role": "user", "content": f"Which rooms are {names[0]}, {names[1]} and {names[2]} in?"}]
+        for name in names:
+            messages.append(call_message(f"I need the room of {name}.", [("find_room", {"name": name})]))
+            messages.append({"role": "tool", "name": "find_room", "content": str(find_room(name))})
+        messages.append(call_message(", ".join(f"{name} is in {find_room(name)}" for name in names) + ".", []))
+        questions.append(json.dumps({"question": messages[0]["content"]}))
+        conversations.append(json.dumps({"messages": messages}))
+    (folder / "rows.jsonl").write_text("\n".join(questions), encoding="utf-8")
+    (folder / "demos.jsonl").write_text("\n".join(conversations), encoding="utf-8")
+    rollout = {
+        "group_size": GROUP,
+        "max_new_tokens": EPISODE_TOKENS,
+        "tools": ["grpo_recipes.tools:find_room"],
+        "max_turns": 4,
+    }
+    cold_start = Recipe(
+        model={"name": args.model},
+        data={"train": str(folder / "rows.jsonl")},
+        sft={"data": str(folder / "demos.jsonl"), "batch_size": 2, "learning_rate": 1e-3},
+        rollout=rollout,
+        train={"steps": 0},
+        runtime={"device": args.device},
+    )
+    return {
+        "model": {"name": args.model, "adapter": str(train(cold_start, folder / "sft") / "adapter")},
+        "rollout": rollout,
+    }
+
+
 def write_recipe(args: argparse.Namespace, workload: str, folder: Path) -> Path:
     rows = [json.loads(line) for line in args.data.read_text(encoding="utf-8").splitlines()]
     examples = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in rows[-3:])
@@ -66,6 +104,8 @@ def write_recipe(args: argparse.Namespace, workload: str, folder: Path) -> Path:
         "eval": {"limit": 0},
         "runtime": {"device": args.device},
     }
+    if workload == "episodes":
+        recipe |= write_episodes(args, folder)
     (folder / "recipe.yaml").write_text(json.dumps(recipe), encoding="utf-8")
     return folder / "recipe.yaml"
 
@@ -118,7 +158,10 @@ def compare(args: argparse.Namespace, workload: str, folder: Path) -> dict:
         checked = preflight(recipe, rubric)
     examples = checked.dataset.batch(0, args.steps * args.prompts, recipe.train.seed)
     job = dict(model=args.model, device=args.device, steps=args.steps, warmup=args.warmup, recipe=str(path))
-    job |= dict(prompts_per_step=args.prompts, group_size=GROUP, max_new_tokens=NEW_TOKENS, beta=BETA)
+    job |= dict(
+        prompts_per_step=args.prompts, group_size=GROUP, max_new_tokens=recipe.rollout.max_new_tokens, beta=BETA
+    )
+    job |= dict(adapter=recipe.model.adapter)
     job |= dict(learning_rate=RATE, prompts=[example.row.prompt for example in examples])
     result: dict = {
         "prompt_tokens": statistics.fmean(len(example.tokens) for example in examples),
@@ -135,6 +178,9 @@ def compare(args: argparse.Namespace, workload: str, folder: Path) -> dict:
         for name, run in result[side].items():
             times = ", ".join(f"{key} {value:.1f}" for key, value in run["ms_per_token"].items())
             print(f"{workload} {side} {name}: ms per token: {times}; peak {run['step_peak_gb']:.2f} GB", flush=True)
+            print(
+                f"  {run['completion_tokens_per_step']:.0f} tokens a step, {run['steps'][-1]['turns']:.2f} turns each"
+            )
     if result["trl"]:
         fastest = min(result["trl"].values(), key=lambda run: run["ms_per_token"]["step"])
         result["trl_over_ours"] = {memory: ratios(fastest, run) for memory, run in result["ours"].items()}
@@ -151,7 +197,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random", choices=RANDOM, help="a random model of this family, with the tokenizer of --model")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--workloads", nargs="+", choices=["short", "long"], default=["short", "long"])
+    parser.add_argument("--workloads", nargs="+", choices=["short", "long", "episodes"], default=["short", "long"])
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--warmup", type=int, default=0, help="steps left out; use 1 on a GPU, which compiles kernels")
     parser.add_argument("--prompts", type=int, default=2, help="per step")
@@ -167,7 +213,7 @@ def main() -> None:
             args.model = write_random_model(args.random, args.model, Path(scratch, "model"))
         for workload in args.workloads:
             results[workload] = compare(args, workload, Path(scratch))
-        if args.random:
+        if args.random or "episodes" in args.workloads:  # the floor below is that of a single turn of attention layers
             return args.out.write_text(json.dumps(results, indent=2), encoding="utf-8")
         recipe = load_recipe(Path(scratch, "recipe.yaml"))
     hardware = pick_hardware(recipe.runtime)

@@ -29,6 +29,7 @@ def main(job_file: str, result_file: str) -> None:
                     "rollout": line["time/rollout"],
                     "tokens": line["completion_tokens"],
                     "model_tokens": sum(seen),
+                    "turns": line.get("episodes/turns", 1),
                     "peak": line["memory/peak_gb"] * 2**30,
                 }
             )

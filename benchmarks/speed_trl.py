@@ -9,11 +9,13 @@ import torch
 import transformers
 import trl
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, PeftModel
+from trl.chat_template_utils import qwen3_template
 
 from benchmarks.speed_reward import varied
 from grpo_lite.base.hardware import pick_hardware
 from grpo_lite.recipe.schema import Runtime
+from grpo_recipes.tools import find_room
 
 
 def main(job_file: str, result_file: str) -> None:
@@ -38,7 +40,10 @@ def main(job_file: str, result_file: str) -> None:
         def _generate(self, *args, **kwargs):
             start = hardware.clock()
             result = super()._generate(*args, **kwargs)
-            steps[-1] |= {"rollout": hardware.clock() - start, "tokens": sum(map(len, result[1]))}
+            steps[-1] |= {"rollout": hardware.clock() - start, "tokens": sum(map(len, result[1])), "turns": 1}
+            if job["adapter"]:  # only what the model wrote counts
+                turns = sum(message["role"] == "assistant" for episode in result[3] for message in episode)
+                steps[-1] |= {"tokens": sum(map(sum, result[2])), "turns": turns / len(result[3])}
             return result
 
     class Clock(transformers.TrainerCallback):
@@ -73,17 +78,24 @@ def main(job_file: str, result_file: str) -> None:
         report_to="none",
         disable_tqdm=True,
     )
+    lora, episodes = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"), {}
+    if job["adapter"]:
+        model, lora = PeftModel.from_pretrained(model, job["adapter"], is_trainable=True), None
+        tokenizer = transformers.AutoTokenizer.from_pretrained(Path(job["adapter"]).with_name("tokenizer"))
+        tokenizer.response_template, config.max_tool_calling_iterations = qwen3_template, 3
+        episodes = {"processing_class": tokenizer, "tools": [find_room]}
     trainer = Timed(
         model,
         varied,
         config,
         Dataset.from_list([{"prompt": [{"role": "user", "content": prompt}]} for prompt in job["prompts"]]),
-        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
+        peft_config=lora,
+        **episodes,
         callbacks=[Clock()],
     )
     if hardware.dtype == torch.float32:  # TRL turns a 4-bit model's adapter into bf16, which a CPU may have to emulate
         for parameter in trainer.model.parameters():
-            if parameter.requires_grad:
+            if parameter.dtype == torch.bfloat16:
                 parameter.data = parameter.data.float()
     model.get_input_embeddings().register_forward_pre_hook(count)
     trainer.train()

@@ -33,9 +33,7 @@ class Example:
 
     @property
     def id(self) -> str:
-        """The same for every copy of a question, whatever its case, spacing, answer or place in a file."""
-        text = " ".join(self.row.prompt_text.casefold().split())
-        return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+        return self.row.id
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,17 @@ class Splits:
     train: tuple[str, list[Row]]
     eval: tuple[str, list[Row]] | None
     weights: dict[str, float] = field(default_factory=dict)  # by the training sources' labels, if any has one
+
+    @property
+    def rows(self) -> list[Row]:
+        return [*self.train[1], *(self.eval[1] if self.eval else ())]
+
+
+def tell_apart_by_columns(train: Sequence[Row], rows: Sequence[Row]) -> None:
+    """For a game whose rows mostly say the same, such as "Guess my number", with the secret in a column."""
+    if 2 * len({row.prompt_text for row in train}) <= len(train):
+        for row in rows:
+            row.by_columns = True
 
 
 @dataclass(frozen=True)

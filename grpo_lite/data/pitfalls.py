@@ -47,7 +47,10 @@ def _equal_prompts(rows: Sequence[Row], final_answer: Callable[[Row], Any]) -> I
     clashes = [
         (a, b)
         for a, b in pairs
-        if a.answer != b.answer and a.variables == b.variables and final_answer(a) != final_answer(b)
+        if a.answer != b.answer
+        and not a.by_columns
+        and a.variables == b.variables
+        and final_answer(a) != final_answer(b)
     ]
     if clashes:
         a, b = clashes[0]

@@ -1,6 +1,7 @@
 """From stored records to rows with a prompt and an answer. No row is cut or dropped in silence."""
 
 import contextlib
+import hashlib
 import json
 import logging
 import re
@@ -20,7 +21,7 @@ from grpo_lite.data.messages import Messages as Messages
 from grpo_lite.data.messages import read_prompt, template_variables
 from grpo_lite.data.options import Options, gold_letter, naming_of, read_options
 from grpo_lite.data.placeholders import fill
-from grpo_lite.data.records import Records
+from grpo_lite.data.records import Records, plain_name
 from grpo_lite.data.sources import read_source
 from grpo_lite.recipe.schema import Data, Source
 
@@ -37,10 +38,24 @@ class Row:
     variables: dict[str, Any] | None = None  # for the chat template
     templated: bool = False  # `data.template` takes columns, and has been applied
     source: str = ""
+    by_columns: bool = False  # its task is in its columns, which an environment reads, and not in its prompt
 
     @property
     def prompt_text(self) -> str:
         return self.prompt if isinstance(self.prompt, str) else json.dumps(self.prompt, ensure_ascii=False)
+
+    @property
+    def task(self) -> str:
+        """What makes it another task than other rows, beside its prompt."""
+        return (
+            repr(sorted((plain_name(name), as_text(x)) for name, x in self.columns.items())) if self.by_columns else ""
+        )
+
+    @property
+    def id(self) -> str:
+        """The same for every copy of a question, whatever its case, spacing, answer or place in a file."""
+        text = " ".join(self.prompt_text.casefold().split()) + self.task
+        return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,7 @@ class Dialect:
             return call_message(text, []), False
         try:
             content, calls = self._parse_calls(tokens, reply)
+            json.dumps(calls)  # Python's literals include sets and bytes, which no log could hold
         except (ValueError, TypeError, KeyError, RecursionError, MemoryError):
             return call_message(text, []), True
         return call_message(thinking + closed + content if calls else text, calls), False
@@ -135,7 +136,10 @@ class Dialect:
 
     def reply_tokens(self, message: Message) -> list[int]:
         """Of a demonstration, up to its stop token."""
-        ids = self._encode(self._written(message) if self.prompter.chats else message["content"])
+        text = self._written(message) if self.prompter.chats else message["content"]
+        if any(call.get("function", call).get("name", "") not in text for call in message.get("tool_calls", ())):
+            raise InputError("the chat template leaves out its tool calls; list those tools under rollout.tools")
+        ids = self._encode(text)
         stop = next((at for at, token in enumerate(ids) if token in self.prompter.stop_ids), None)
         return ids[: stop + 1] if stop is not None else [*ids, *self._end_of_turn]
 
@@ -144,7 +148,9 @@ class Dialect:
         ends = [*self.prompter.end_of_turn(), self.tokenizer.eos_token_id, *self.prompter.stop_ids]
         return [token for token in ends if token is not None][:1]
 
-    def observation_tokens(self, messages: Messages, last_token: int) -> list[int]:
+    def observation_tokens(
+        self, messages: Messages, last_token: int, variables: dict[str, Any] | None = None
+    ) -> list[int]:
         """What the template puts between one turn of the model's, which ended in `last_token`, and its next."""
         if not self.prompter.chats:
             return self._as_text("".join(f"\n\n{message['content']}" for message in messages) + "\n\n")
@@ -159,7 +165,7 @@ class Dialect:
             for x in messages
         ]
         turn = _probe(safe[0].get("name", "probe")) if messages[0]["role"] == "tool" else call_message(MARK, [])
-        after = self._render([turn, *safe], add_generation_prompt=True).partition(MARK)[2]
+        after = self._render([turn, *safe], **(variables or {}) | {"add_generation_prompt": True}).partition(MARK)[2]
         ids: list[int] = []
         for at, piece in enumerate(after.split(ESCAPE)):
             ids += self._as_text(escaped[int(piece)]) if at % 2 else self._encode(piece)

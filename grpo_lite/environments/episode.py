@@ -1,17 +1,15 @@
 """One episode: its transcript, and what its tools and environment do between the model's turns."""
 
-import logging
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from grpo_lite.base.process import WorkerError
 from grpo_lite.base.worker import Snapshot
 from grpo_lite.data.messages import Messages
 from grpo_lite.environments.lanes import Lane
 from grpo_lite.rollout.trajectory import Trajectory
-
-log = logging.getLogger(__name__)
 
 MAX_RESULT = 2**20  # characters; no cap is that long, so there is no need to tokenise more
 # Each is a metric, as a mean over the episodes of a step.
@@ -32,6 +30,7 @@ class Episode:
     head: int = 0  # tokens at the trajectory's start that belong to this episode's prompt
     messages: Messages = field(default_factory=list)  # all that follow the prompt
     added_to_prompt: str = ""  # by the environment
+    variables: dict[str, Any] | None = None  # its row's, for the chat template
     opening: str = ""  # see `opened_thinking`
     pending: Future[Messages] | None = None  # its observation
     done: bool = False
@@ -48,7 +47,10 @@ class Episode:
 
     def reset(self, row: dict[str, object]) -> str:
         """In the lane."""
-        text = self.lane.ask("reset", episode=self.number, row=row)
+        try:
+            text = self.lane.ask("reset", episode=self.number, row=row)
+        except (TimeoutError, WorkerError):  # once more, since a second failure stops the run
+            text = self.lane.ask("reset", episode=self.number, row=row)
         self.life = self.lane.life
         return text
 
@@ -60,7 +62,7 @@ class Episode:
             try:
                 text, failed = self._ask("call", name=function["name"], arguments=function["arguments"])
             except (TimeoutError, WorkerError) as error:
-                if self.has_environment:
+                if self.has_environment and self.life != self.lane.life:
                     return self._fail(error)
                 text, failed = str({"error": self._cause(error)}), True
             self.counts["tools/errors"] += failed

@@ -1,15 +1,18 @@
 """What runs in a tool process: the user's tools, and the environments of some episodes."""
 
+import contextlib
 import inspect
 import math
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from grpo_lite.base.worker import Finish, Snapshot, load
 from grpo_lite.environments.text import TextEnvironment
 
-NOT_TOOLS = ("reset", "get_reward", "close")
+OVERTIME = "\0overtime"  # the result of a call that was interrupted
 
 
 @dataclass
@@ -25,16 +28,19 @@ class Host:
         self.finish, self.target = finish, environment
         self.tools = [load(target) for target in tools]
         self.factory = load(environment) if environment else None
+        if isinstance(self.factory, dict):
+            raise TypeError("rollout.environment takes one class. To mix several, let its reset choose by a column")
         self.live: dict[int, _Live] = {}
+        self.ended: list[Any] = []  # kept as they are until the rewards have looked at them
+        self.idle: list[Any] = []  # to be reset again
 
     def _tools_with(self, environment: Any) -> dict[str, Callable[..., Any]]:
         names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
         if environment is None or isinstance(environment, TextEnvironment):
             names = []
-        tools = [
-            *self.tools,
-            *(getattr(environment, name) for name in names if name not in NOT_TOOLS and name[0] != "_"),
-        ]
+        not_tools = ("reset", "get_reward", "close") if _closes(environment) else ("reset", "get_reward")
+        methods = [getattr(environment, name) for name in names if name not in not_tools and name[0] != "_"]
+        tools = [*self.tools, *methods]
         if len(named := {tool.__name__: tool for tool in tools}) < len(tools):
             raise ValueError("two tools have the same name")
         return named
@@ -51,15 +57,18 @@ class Host:
                 "gives_reward": is_text or callable(getattr(environment, "get_reward", None)),
             }
         finally:
-            self._close(environment)
+            if environment is not None:
+                self._release(environment)
 
     def reset(self, episode: int, row: dict[str, Any]) -> str:
-        environment = self.factory() if self.factory else None
+        assert self.factory
+        self.end(episode, scored=False, snapshot=False)  # if this is its second try
+        environment = self.idle.pop(0) if self.idle else self.factory()
         self.live[episode] = _Live(environment, self._tools_with(environment))
-        parameters = inspect.signature(environment.reset).parameters  # type: ignore[union-attr]
+        parameters = inspect.signature(environment.reset).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             row = {name: value for name, value in row.items() if name in parameters}
-        text = self.finish(environment.reset(**row))  # type: ignore[union-attr]
+        text = _joined(self.finish(environment.reset(**row)))
         if not isinstance(text, str | None):
             raise TypeError(f"reset should return text or None, not a {type(text).__name__}")
         return text or ""
@@ -73,9 +82,7 @@ class Host:
             result = self.finish(tools[name](**arguments))
         except (Exception, SystemExit) as error:
             return str({"error": str(error)}), True
-        if isinstance(result, list) and result and all(isinstance(x, dict) and x.get("type") == "text" for x in result):
-            return "".join(part["text"] for part in result), False
-        return str(result), False
+        return str(_joined(result)), False
 
     def step(self, episode: int, text: str) -> tuple[str, float, bool]:
         result = self.finish(self.live[episode].environment.step(text))
@@ -94,11 +101,36 @@ class Host:
             kept = Snapshot.of(environment, str(self.target)) if scored and snapshot else None
             return None if reward is None else _number(reward, "get_reward"), kept
         finally:
-            self._close(environment)
+            self.ended.append(environment) if scored and snapshot else self._release(environment)
 
-    def _close(self, environment: Any) -> None:
-        if callable(getattr(environment, "close", None)):
+    def release(self) -> bool:
+        """Lets go of one whose episode has been scored. Returns whether more are left."""
+        if self.ended:
+            self._release(self.ended.pop(0))
+        return bool(self.ended)
+
+    def _release(self, environment: Any) -> None:
+        """TRL builds an environment once and resets it often, and classes written for it count on that."""
+        if _closes(environment):
             self.finish(environment.close())
+        elif not isinstance(environment, TextEnvironment):
+            self.idle.append(environment)
+
+
+def _closes(environment: Any) -> bool:
+    """A `close` that needs arguments is a tool, as in `close(door)`."""
+    try:
+        inspect.signature(environment.close).bind()
+    except (AttributeError, TypeError):
+        return False
+    return True
+
+
+def _joined(value: Any) -> Any:
+    """A list of text parts becomes text."""
+    if isinstance(value, list) and value and all(isinstance(x, dict) and x.get("type") == "text" for x in value):
+        return "".join(part["text"] for part in value)
+    return value
 
 
 def _number(value: Any, method: str) -> float:
@@ -118,10 +150,42 @@ def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
         ) from None
 
 
+class _Overtime(BaseException):
+    """Not an `Exception`, which the user's code may catch."""
+
+
+@contextlib.contextmanager
+def _interrupted_after(seconds: float | None) -> Iterator[None]:
+    """Killing the process would also end the other episodes in it. Windows has no such signal."""
+    if seconds is None or not hasattr(signal, "pthread_kill"):
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        if armed:
+            raise _Overtime
+
+    armed = True
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    signal.signal(signal.SIGUSR1, interrupt)
+    timer.start()
+    try:
+        yield
+    finally:
+        armed = False
+        timer.cancel()
+
+
 _hosts: list[Host] = []
 
 
-def serve(finish: Finish, tools: list[str], environment: str | None, method: str, arguments: dict[str, Any]) -> Any:
+def serve(
+    finish: Finish, tools: list[str], environment: str | None, method: str, arguments: dict, seconds: float | None
+) -> Any:
     if not _hosts:
         _hosts.append(Host(tools, environment, finish))
-    return getattr(_hosts[0], method)(**arguments)
+    try:
+        with _interrupted_after(seconds):
+            return getattr(_hosts[0], method)(**arguments)
+    except _Overtime:
+        return OVERTIME

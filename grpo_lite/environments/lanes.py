@@ -1,6 +1,7 @@
 """The processes that run tools and environments. Each takes one call at a time, and a call over its time is killed."""
 
 import itertools
+import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,9 +10,13 @@ from typing import Any, Self, TypeVar
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.base.process import IMPORT_SECONDS, Worker, WorkerError
+from grpo_lite.environments.host import OVERTIME
 from grpo_lite.recipe.schema import Rollout
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+TO_YIELD = 2  # seconds between interrupting an environment's call and killing its process
 
 
 class Lane:
@@ -28,15 +33,30 @@ class Lane:
     def ask(self, method: str, **arguments: Any) -> Any:
         """From a job. Raises TimeoutError or WorkerError."""
         if self.worker.process is None:  # so that importing the user's file does not count as a call's time
-            self._call("end", {"episode": -1, "scored": False, "snapshot": False}, IMPORT_SECONDS)
-        return self._call(method, arguments, IMPORT_SECONDS if method == "describe" else self.settings.tool_timeout)
+            self._call("release", {}, IMPORT_SECONDS)
+        limit = IMPORT_SECONDS if method == "describe" else self.settings.tool_timeout
+        if not self.settings.environment:
+            return self._call(method, arguments, limit)
+        if (value := self._call(method, arguments, limit + TO_YIELD, interrupt_after=limit)) == OVERTIME:
+            raise TimeoutError
+        return value
 
-    def _call(self, method: str, arguments: dict[str, Any], timeout: float) -> Any:
+    def _call(
+        self, method: str, arguments: dict[str, Any], timeout: float, interrupt_after: float | None = None
+    ) -> Any:
         request = {"tools": self.settings.tools, "environment": self.settings.environment, "method": method}
         try:
-            return self.worker.call(request | {"arguments": arguments}, timeout).value
+            return self.worker.call(request | {"arguments": arguments, "seconds": interrupt_after}, timeout).value
         finally:
             self.life += self.worker.process is None
+
+    def release(self) -> None:
+        """From a job. Closes the environments that were kept for the rewards, and starts the process."""
+        try:
+            while self.ask("release"):
+                pass
+        except (WorkerError, TimeoutError) as error:
+            log.warning("Closing an environment failed: %s", str(error) or "it took too long")
 
 
 @dataclass(frozen=True)
@@ -62,18 +82,19 @@ class Lanes:
     def __exit__(self, *_: object) -> None:
         for lane in self.lanes:
             lane.thread.shutdown(cancel_futures=True)
+            if lane.worker.process and lane.settings.environment:
+                lane.release()
             lane.worker.close()
 
     def describe(self) -> Description:
         try:
             return Description(**self.lanes[0].submit(self.lanes[0].ask, "describe").result())
         except (WorkerError, TimeoutError) as error:
-            raise InputError(f"The tools or the environment cannot be loaded: {error or 'it took too long'}") from error
+            raise InputError(
+                f"The tools or the environment cannot be loaded: {str(error) or 'it took too long'}"
+            ) from error
 
-    def warm_up(self) -> None:
-        """Starts every process, so that no rollout waits for one."""
-        for started in [
-            lane.submit(lambda lane=lane: lane.ask("end", episode=-1, scored=False, snapshot=False))
-            for lane in self.lanes
-        ]:
-            started.result()
+    def make_ready(self) -> None:
+        """Before a rollout, so that it does not wait for a process to start."""
+        for released in [lane.submit(lane.release) for lane in self.lanes]:
+            released.result()

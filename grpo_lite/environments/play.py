@@ -58,6 +58,7 @@ class Play:
         self.prompter: Prompter = player.dialect.prompter
         self.prompts: list[Tokens] = []
         self.episodes: list[list[Episode]] = []
+        self.resets: list[list[concurrent.futures.Future[str]]] = []
         self.endings: dict[Episode, concurrent.futures.Future[None]] = {}
 
     def _all(self) -> list[Episode]:
@@ -65,11 +66,17 @@ class Play:
 
     def reset(self, examples: Sequence[Example], size: int) -> None:
         lanes, environment = self.player.lanes, self.settings.environment is not None
-        lanes.warm_up()
-        for at, _ in enumerate(examples):
+        lanes.make_ready()
+        reward = 0.0 if self.player.description.steps else None  # a game may be cut off before its first step
+        for at, example in enumerate(examples):
             places = (lanes.lanes[(at * size + member) % len(lanes.lanes)] for member in range(size))
-            self.episodes.append([Episode(next(lanes.numbers), lane, environment) for lane in places])
-        resets = [
+            self.episodes.append(
+                [
+                    Episode(next(lanes.numbers), lane, environment, reward=reward, variables=example.row.variables)
+                    for lane in places
+                ]
+            )
+        self.resets = [
             [
                 episode.lane.submit(episode.reset, x.row.columns | {"prompt": x.row.prompt})
                 for episode in group
@@ -77,12 +84,12 @@ class Play:
             ]
             for x, group in zip(examples, self.episodes)
         ]
-        for example, group, futures in zip(examples, self.episodes, resets):
+        for example, group, futures in zip(examples, self.episodes, self.resets):
             try:
                 texts = [future.result() for future in futures] or [""] * size
             except (WorkerError, TimeoutError) as error:
                 raise InputError(
-                    f"The environment's reset failed on {example.row.where}: {error or 'it took too long'}"
+                    f"The environment's reset failed on {example.row.where}: {str(error) or 'it took too long'}"
                 ) from error
             prompts = {text: self._prompt(example, text) for text in texts}
             # Where prompts differ within a group, an episode's own part begins its trajectory.
@@ -166,7 +173,7 @@ class Play:
         if messages and episode.counts["episodes/turns"] >= self.settings.max_turns:
             episode.counts["episodes/max_turns"] = 1
         elif messages:
-            tokens = self.player.dialect.observation_tokens(messages, so_far.tokens[-1])
+            tokens = self.player.dialect.observation_tokens(messages, so_far.tokens[-1], episode.variables)
             if len(so_far.tokens) - episode.head + len(tokens) < self.settings.max_new_tokens:
                 episode.messages += messages
                 episode.opening = opened_thinking(self.prompter.decode(tokens[-8:]))
@@ -184,6 +191,8 @@ class Play:
             self.endings[episode] = episode.lane.submit(episode.end, scored, self.player.snapshots)
 
     def close(self, scored: bool = False) -> None:
+        for reset in (reset for group in self.resets for reset in group):
+            reset.cancel()
         for episode in self._all():
             if not episode.done:
                 if episode.pending:

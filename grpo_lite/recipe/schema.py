@@ -146,7 +146,7 @@ class Data(Section):
 
 class Sft(Section):
     data: Sources = key(..., "Demonstrations: prompts with their replies, or whole conversations.")
-    prompt: str | None = key(None, "Column of prompts or conversations. If absent: as for `data.train`.")
+    prompt: str | None = key(None, "Column of prompts or conversations. If absent: a [usual one](data.md#columns).")
     completion: str | None = key(None, "Column of replies. If absent: a conversation's own, or `completion`.")
     epochs: float = key(1, "Passes over the demonstrations.", gt=0)
     batch_size: int = key(8, "Demonstrations per step.", ge=1)

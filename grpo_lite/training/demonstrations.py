@@ -27,13 +27,18 @@ class Demonstration:
     example: Example  # its prompt
     turns: Messages
     trajectory: Trajectory
+    teaches: frozenset[str] = frozenset()  # the ids of the rows that ask what it answers
 
 
-def read_demonstrations(recipe: Recipe, prompter: Prompter, held_out: Sequence[Example]) -> list[Demonstration]:
-    """Without those whose question is held out."""
+def read_demonstrations(
+    recipe: Recipe, prompter: Prompter, held_out: Sequence[Example], all_rows: Sequence[Row]
+) -> list[Demonstration]:
+    """Without those whose question is held out. `all_rows` are those of `data.train` and `data.eval`."""
     assert recipe.sft
     sft, dialect, found = recipe.sft, Dialect(prompter), []
-    asked = {_question(example.row) for example in held_out}
+    asking: dict[str, list[Row]] = {}
+    for row in all_rows:
+        asking.setdefault(_questions(row)[-1], []).append(row)
     settings = {"last_reply": "continue", "map": None, "answer": None, "prompt": sft.prompt, "columns": None}
     for source in sources_of(sft.data):
         same = source in sources_of(recipe.data.train)  # then it is read in the same way
@@ -42,12 +47,16 @@ def read_demonstrations(recipe: Recipe, prompter: Prompter, held_out: Sequence[E
         problems, kept = [], []
         for row in rows:
             try:
-                kept.append(_demonstration(row, recipe, dialect))
+                row.by_columns = all_rows[0].by_columns
+                made = _demonstration(row, recipe, dialect)
+                alike = (x for question in _questions(made.example.row, made.turns) for x in asking.get(question, ()))
+                kept.append(dataclasses.replace(made, teaches=frozenset({made.example.id, *(x.id for x in alike)})))
             except (BadRow, InputError) as error:
                 problems.append(f"{row.where}: {error}")
         report(name, problems, recipe.data, len(kept))
         found += kept
-    kept = [x for x in found if _question(x.example.row) not in asked]
+    asked = {example.id for example in held_out}
+    kept = [x for x in found if asked.isdisjoint(x.teaches)]
     if not kept:
         raise InputError(
             "Every question in sft.data is also held out. Give other demonstrations, or other rows as data.eval."
@@ -57,10 +66,11 @@ def read_demonstrations(recipe: Recipe, prompter: Prompter, held_out: Sequence[E
     return kept
 
 
-def _question(row: Row) -> str:
-    """The same whether it is stored as text or as a conversation."""
-    texts = [row.prompt] if isinstance(row.prompt, str) else [x["content"] for x in row.prompt if x["role"] == "user"]
-    return " ".join(" ".join(texts).casefold().split())
+def _questions(row: Row, later: Sequence[dict] = ()) -> list[str]:
+    """All that the user has said by each turn, the same whether it is stored as text or as a conversation."""
+    messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+    first, *others = ([x["content"] for x in part if x["role"] == "user"] for part in (messages, *([x] for x in later)))
+    return [" ".join(" ".join(texts).casefold().split()) + row.task for texts in itertools.accumulate([first, *others])]
 
 
 def _demonstration(row: Row, recipe: Recipe, dialect: Dialect) -> Demonstration:
@@ -69,12 +79,13 @@ def _demonstration(row: Row, recipe: Recipe, dialect: Dialect) -> Demonstration:
     turns: Messages
     conversation = [] if isinstance(row.prompt, str) else row.prompt
     roles = [message["role"] for message in conversation]
-    if "assistant" in roles and not column:
+    reply = read_prompt(cell(row.columns, column or "completion"))
+    if "assistant" in roles and not column and not (reply and roles[-1] != "assistant"):
         first = roles.index("assistant")
         row, turns = dataclasses.replace(row, prompt=conversation[:first]), conversation[first:]
         if not row.prompt:
             raise BadRow("the conversation begins with the assistant")
-    elif reply := read_prompt(cell(row.columns, column or "completion")):
+    elif reply:
         turns = reply if isinstance(reply, list) else [{"role": "assistant", "content": as_text(reply)}]
     else:
         raise BadRow(f"no reply in column '{column or 'completion'}'; sft.completion names that column")
@@ -89,7 +100,11 @@ def _demonstration(row: Row, recipe: Recipe, dialect: Dialect) -> Demonstration:
         messages = list(run)
         if chosen and len(messages) > 1:
             raise BadRow("two messages of the assistant's follow each other")
-        part = dialect.reply_tokens(messages[0]) if chosen else dialect.observation_tokens(messages, tokens[-1])
+        part = (
+            dialect.reply_tokens(messages[0])
+            if chosen
+            else dialect.observation_tokens(messages, tokens[-1], row.variables)
+        )
         tokens, mask = tokens + part, mask + [chosen] * len(part)
 
     (prompt,) = prompter.encode([prompter.render_row(row)])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.base.worker import Snapshot
-from grpo_lite.data.dataset import Dataset, Example, Splits, build_dataset, read_splits
+from grpo_lite.data.dataset import Dataset, Example, Splits, build_dataset, read_splits, tell_apart_by_columns
 from grpo_lite.data.pitfalls import pitfalls
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.environments.lanes import Description, Lanes
@@ -59,7 +59,7 @@ def open_player(recipe: Recipe, rubric: Rubric, run: RunFolder | None) -> tuple[
     if recipe.rollout.episodic:
         lanes = rubric.resources.enter_context(Lanes(recipe.rollout))
         description = lanes.describe()
-        if not description.schemas and not description.steps:
+        if not description.schemas and not description.gives_reward:
             raise InputError(
                 "rollout.environment has no public method to be a tool. Give it one, or derive it from "
                 "grpo_lite.TextEnvironment and give it a step method."
@@ -107,6 +107,8 @@ def preflight(recipe: Recipe, rubric: Rubric, load_reward_models: bool = True, r
     info = run.info() if run else None
     first_reading = info is not None and "reading" not in info
     splits = read_splits(recipe.data, rubric.first_needs if first_reading else rubric.needs, recipe.eval.limit)
+    if recipe.rollout.environment:
+        tell_apart_by_columns(splits.train[1], splits.rows)
     config, prompter, player = open_player(recipe, rubric, run)
     limit = recipe.eval.limit if rubric.criteria else 0  # without rewards, there is nothing to measure
     dataset = build_dataset(splits, prompter, limit)
@@ -135,5 +137,11 @@ def preflight(recipe: Recipe, rubric: Rubric, load_reward_models: bool = True, r
     from grpo_lite.training.demonstrations import read_demonstrations
 
     return Checked(
-        config, prompter, splits, dataset, trials, player, read_demonstrations(recipe, prompter, dataset.chosen)
+        config,
+        prompter,
+        splits,
+        dataset,
+        trials,
+        player,
+        read_demonstrations(recipe, prompter, dataset.chosen, splits.rows),
     )

@@ -64,9 +64,9 @@ class Session:
         recorder, conditions = self.recorder, self.evaluator.conditions
         self.evaluated = self.engine.world.on_main(lambda: recorder.evaluated_steps(conditions) if recorder else set())
         self.start_is_fresh = False  # whether this process has measured the starting model
-        self.inherited_rows = trained_rows.inherited(self.recipe.model.adapter) | {
-            x.example.id for x in self.demonstrations
-        }
+        self.inherited_rows = trained_rows.inherited(self.recipe.model.adapter).union(
+            *(x.teaches for x in self.demonstrations)
+        )
 
     def next_examples(self, count: int, skip: int) -> tuple[list[Example], tuple[int, ...]]:
         """With the seed for their rollout. The position moves only when the step is recorded."""

@@ -20,7 +20,7 @@ from grpo_lite.training.scoring import Scorer
 
 TEMPLATES = Path(trl.__file__).with_name("chat_templates")
 TOOLS = '''
-import asyncio, os, time
+import asyncio, os, tempfile, time
 import grpo_lite
 
 def note(text):
@@ -62,6 +62,8 @@ class Counter:
             by: How far.
         """
         time.sleep(60 * (by == 99))
+        if by == 66:
+            os._exit(3)
         self.total += by
         return self.total
 
@@ -92,6 +94,29 @@ class Dealt(Game):
     def reset(self, **_):
         self.turns = 0
         return " Card" + " x" * (next(self.cards) % 3)
+
+class Doors:
+    def __init__(self):
+        self.resets, self.folder = 0, tempfile.TemporaryDirectory()
+        self.path = self.folder.name
+
+    def reset(self, **_):
+        self.resets += 1
+        if not os.path.exists("tried"):
+            open("tried", "w").close()
+            raise ConnectionError
+        return [{"type": "text", "text": " Go."}]
+
+    def close(self, door: str) -> str:
+        """Closes.
+
+        Args:
+            door: Which.
+        """
+        return "shut"
+
+def resets(environments, **_):
+    return [environment.resets * os.path.isdir(environment.path) for environment in environments]
 
 def total(environments, completions, prompts, **_):
     assert prompts[0][-1]["content"].endswith(" Count.") or not completions[0][0]["content"].endswith("</x>")

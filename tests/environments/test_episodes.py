@@ -11,13 +11,14 @@ import transformers
 import trl
 from scripts import TEMPLATES, TOOLS, call, engine_of, follow, play
 
-from grpo_lite import RunError
+from grpo_lite import RunError, load_recipe
 from grpo_lite.base.choices import RolloutPlan, UpdatePlan
 from grpo_lite.objective import Objective
 from grpo_lite.recipe.schema import Loss
 from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.scheduler import Scheduler
 from grpo_lite.training.metrics import reward_metrics
+from grpo_lite.training.preflight import open_rubric, preflight
 from grpo_lite.training.trainer import weigh
 from grpo_lite.training.update import accumulate
 
@@ -151,17 +152,43 @@ def test_a_retry_after_running_out_of_memory_runs_no_tool_twice(policy, monkeypa
 
 
 def test_trls_environment_classes_run_and_reach_the_rewards(policy, monkeypatch, caplog):
-    scripted(monkeypatch, [[call("count", by=2), call("count", by=3), "ok</x>"], [call("count", by=99)]])
+    scripted(
+        monkeypatch,
+        [[call("count", by=2), call("count", by=3), "ok</x>"], [call("count", by=66)], [call("count", by=99), "no"]],
+    )
     (scored,), _ = play(
         engine_of(policy),
-        2,
+        3,
         "rollout.environment=tools.py:Counter",
         "rewards=[tools.py:total]",
         "rollout.tool_timeout=1",
     )
-    assert scored.parts == {"total": [55, None], "environment": [5, None]} and scored.rewards[0] == 60
+    # The first and the third share a process, and the third's call hangs.
+    assert scored.attempts[2].messages[1]["content"] == "{'error': 'it took over 1 s'}"
+    assert scored.parts == {"total": [55, None, 3], "environment": [5, None, 0]} and scored.rewards[0] == 60
     assert "What is 0 + 1? Count.<|im_end|>" in tiny.tokenizer().decode(list(scored.group.prompt))
-    assert "failed in 1 of 2 episodes" in caplog.text and tiny.read("calls.txt") == "closed\n"
+    assert (
+        "failed in 1 of 3 episodes" in caplog.text and tiny.read("calls.txt").count("closed") == 4 + 2
+    )  # with the trials
+
+
+def test_an_environment_is_reset_again_as_in_trl_and_outlives_its_rewards(policy, monkeypatch):
+    scripted(monkeypatch, [[call("close", door="a"), "ok"]])
+    sets = "rollout.environment=tools.py:Doors", "rewards=[tools.py:resets]", "rollout.tool_processes=1"
+    (scored,), _ = play(engine_of(policy), 2, *sets)
+    assert min(scored.rewards) > 1 and scored.attempts[0].messages[1]["content"] == "shut"
+
+
+def test_a_game_whose_rows_all_say_the_same_is_held_out_by_its_columns_and_scores_0_if_cut_off(policy, monkeypatch):
+    tiny.write("rows.jsonl", "".join(json.dumps({"question": "Guess.", "secret": n % 10}) + "\n" for n in range(20)))
+    sets = ["rollout.environment=tools.py:Game", "rewards=[]", "rollout.tool_processes=1", "eval.limit=5"]
+    scripted(monkeypatch, [["x y " * 20]])
+    (scored,), _ = play(engine_of(policy), 2, *sets, "rollout.max_new_tokens=4")
+    assert scored.rewards == [0, 0]
+    with open_rubric(recipe := load_recipe("recipe.yaml", sets)) as rubric:
+        dataset = preflight(recipe, rubric).dataset
+    trained, held_out = ({x.row.columns["secret"] for x in part} for part in (dataset.train, dataset.eval))
+    assert (len(trained), len(held_out)) == (8, 2) and not trained & held_out
 
 
 def test_a_text_environments_rewards_add_up_and_it_is_closed_whatever_happens(policy, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 import tiny
 import torch
 
-from grpo_lite import load_recipe
+from grpo_lite import InputError, load_recipe
 from grpo_lite.base.choices import Choices, RolloutPlan, UpdatePlan
 from grpo_lite.training import cold_start
 from grpo_lite.training.engine import Engine
@@ -98,3 +98,34 @@ def test_with_no_steps_it_is_plain_fine_tuning_and_needs_no_reward(cli):
 )
 def test_bad_settings_are_refused_before_weights_load(cli, no_weights, sets, message):
     assert message in cli("train", "recipe.yaml", sets=sets, status=2).err
+
+
+def demonstrations_of(rows, *sets):
+    tiny.write("demos.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    recipe = load_recipe("recipe.yaml", ["sft.data=demos.jsonl", "rollout.max_new_tokens=60", *sets])
+    with open_rubric(recipe) as rubric:
+        return preflight(recipe, rubric)
+
+
+def said(*texts):
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+
+
+def test_a_held_out_conversation_is_no_demonstration_and_a_demonstrated_row_is_never_held_out_later():
+    rows = [{"messages": said("Hi", "Hello.", f"{n} + 1?", str(n + 1))} for n in range(20)]
+    checked = demonstrations_of(rows, "data={train: demos.jsonl}", "rewards=[numeric_answer]")
+    taught = frozenset().union(*(x.teaches for x in checked.demonstrations))
+    assert len(checked.demonstrations) == 16 and all(x.id in taught for x in checked.dataset.train)
+    assert not any(x.id in taught for x in checked.dataset.eval)
+
+
+def test_a_completion_column_is_the_target_after_a_prompt_of_several_turns():
+    (made,) = demonstrations_of([{"prompt": said("Hi", "Earlier.", "And?"), "completion": "Target."}]).demonstrations
+    assert tiny.tokenizer().decode(made.trajectory.tokens) == "Target.<|im_end|>"
+
+
+def test_calls_that_the_template_would_drop_are_refused():
+    messages = said("Hi", "")
+    messages[1]["tool_calls"] = [{"type": "function", "function": {"name": "add", "arguments": {}}}]
+    with pytest.raises(InputError, match="leaves out its tool calls"):
+        demonstrations_of([{"messages": messages}])
