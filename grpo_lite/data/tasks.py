@@ -56,7 +56,6 @@ def countdown() -> list[dict[str, Any]]:
 
 
 _GUESTS = (*_NAMES, "Kim", "Leo", "Mia", "Noah", "Omar", "Pia", "Ravi", "Sara", "Tom", "Uma", "Vera", "Will")
-_ROOM_QUESTIONS = ("Which room is {host} in?", "Where is {host} staying?", "What is the room of {host}?")
 _VISITS = (
     "{guest} wants to visit {host}. Which room should {guest} go to?",
     "{guest} has a parcel for {host}. To which room should {guest} take it?",
@@ -72,15 +71,18 @@ def room_of(name: str) -> int:
 
 
 def rooms() -> list[dict[str, Any]]:
-    """Demonstrations of the tool `find_room`. Each names one person, so none shows whom to look up."""
-    rows = []
-    for question, host in itertools.product(_ROOM_QUESTIONS, _GUESTS):
-        call = {"type": "function", "function": {"name": "find_room", "arguments": {"name": host}}}
+    """Demonstrations of the tool `find_room`. Each looks up either of its two people, so they teach how, not whom."""
+    rng, rows = random.Random(1), []
+    for at in range(64):
+        guest = _pick(rng, _GUESTS)
+        host = _pick(rng, [name for name in _GUESTS if name != guest])
+        name = (guest, host)[at % 2]
+        call = {"type": "function", "function": {"name": "find_room", "arguments": {"name": name}}}
         messages = [
-            {"role": "user", "content": question.format(host=host)},
+            {"role": "user", "content": _pick(rng, _VISITS).format(guest=guest, host=host)},
             {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "name": "find_room", "content": str(room_of(host))},
-            {"role": "assistant", "content": f"Room {room_of(host)}."},
+            {"role": "tool", "name": "find_room", "content": str(room_of(name))},
+            {"role": "assistant", "content": f"Room {room_of(name)}."},
         ]
         rows.append({"messages": messages})
     return rows
