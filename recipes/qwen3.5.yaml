@@ -1,4 +1,4 @@
-# GSM8K with Qwen3.5-2B, with thinking off. It needs 6.9 GB free, or 3.2 with model.quantization=nf4.
+# GSM8K with Qwen3.5-2B, with thinking off. It needs 5 GB free, or 3.2 with model.quantization=nf4.
 model:
   name: Qwen/Qwen3.5-2B
   quantization: none   # this family is reported to suffer in 4 bits

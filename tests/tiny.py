@@ -120,6 +120,8 @@ def model(family="llama", **changes):
     for name, tensor in made.state_dict().items():
         if tensor.ndim == 1:  # biases and norms: left at 0 and 1, a decoder that ignored them would pass
             tensor += 0.2 * torch.randn_like(tensor)
+        if "embed_tokens" in name and tensor.ndim == 2:  # the padding's row begins at 0
+            tensor[0] = tensor[-1].flip(0)
         if name.endswith("A_log"):  # from a slow decay to a fast one, so that the state matters
             tensor.copy_(torch.linspace(-5, 2, len(tensor)))
     return made.eval()

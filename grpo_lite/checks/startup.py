@@ -1,5 +1,6 @@
 """Checking each fast path that a run will take against the plain one, on this model and device."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Iterable
@@ -12,6 +13,7 @@ from grpo_lite.base.errors import RunError
 from grpo_lite.checks import operations
 from grpo_lite.checks.compare import Problem, attempt, trial_adapter
 from grpo_lite.checks.whole_model import gradient_problem, logprob_problem
+from grpo_lite.model.families import stock_layers_in_pytorch
 from grpo_lite.model.head import find_head
 from grpo_lite.model.packing import Tokens
 from grpo_lite.model.policy import Policy
@@ -38,6 +40,16 @@ def verify(policy: Policy, probe: Tokens, longest: int, rollout: RolloutPlan, up
     `probe` is some real text, and `rollout` the plan whose slab and products the trial may use. Without an
     `update`, nothing is going to be trained, and the backward pass is left out.
     """
+    with contextlib.ExitStack() as stack:
+        if policy.spec.recurrences:
+            stack.callback(stock_layers_in_pytorch(policy.model))
+        policy = _verify(policy, probe, longest, rollout, update)
+        if not policy.paths.shared_prompts:  # the plain path goes on as it was checked
+            stack.pop_all()
+        return policy
+
+
+def _verify(policy: Policy, probe: Tokens, longest: int, rollout: RolloutPlan, update: UpdatePlan | None) -> Policy:
     head = find_head(policy.stock_model(), policy.tensor([probe[:2]]))
     if head is None:
         log.warning("This model's head cannot be run in chunks: using its full logits, which takes more memory.")

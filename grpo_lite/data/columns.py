@@ -45,7 +45,9 @@ def find_columns(records: Records, source: Source, data: Data, needed: Sequence[
 
     asked, prompt = source.prompt or data.prompt, None
     if asked or "{prompt}" in (data.template or "{prompt}"):
-        fix = "Set data.prompt to the right one; or data.columns, if the file has no header."
+        fix = (
+            "Set data.prompt to the right one; data.columns, if the file has no header; or data.template, to build it."
+        )
         prompt = find([asked] if asked else PROMPT_NAMES, fix)
     drops_reply = data.last_reply == "drop" or (data.last_reply == "auto" and prompt in CONVERSATIONS and not asked)
     alpaca = prompt == "instruction" and not asked

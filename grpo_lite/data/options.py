@@ -44,8 +44,8 @@ def read_options(columns: dict[str, Any], names: str | Sequence[str]) -> Options
     lettered = [
         re.match(rf"\(?{letter}\s?(?:\)\s*|[.:]\s+)(?=\S)", text, re.IGNORECASE) for letter, text in zip(LETTERS, texts)
     ]
-    if all(lettered):
-        texts = [match.string[match.end() :] for match in lettered if match]
+    if all(lettered):  # some rows of AQuA have the letter twice
+        texts = [match.string[match.end() :].removeprefix(match[0]) for match in lettered if match]
     return Options(texts, [as_text(label).upper() for label in labels or LETTERS][: len(texts)])
 
 
@@ -78,12 +78,26 @@ NAMINGS: dict[Naming, str] = {
 }
 
 
-def naming_of(questions: Sequence[tuple[Any, Options]], source: str) -> Naming:
+def naming_of(questions: Sequence[tuple[Any, Options]], source: str, setting: str = "auto") -> Naming:
     """One for the whole source, the one that fits the most: "2" can be a number from 0 or from 1, or a text."""
-    naming = max(NAMINGS, key=lambda naming: sum(naming(gold, options) is not None for gold, options in questions))
+    if setting != "auto":
+        return {"letter": _by_label, "text": _by_text, "from_0": _from_0, "from_1": _from_1}[setting]
+    places = {naming: [naming(gold, options) for gold, options in questions] for naming in NAMINGS}
+    naming = min(NAMINGS, key=lambda naming: places[naming].count(None))
+    fits_as_well = places[_by_text].count(None) == places[naming].count(None) < len(questions)
+    if fits_as_well and places[_by_text] != places[naming]:
+        log.warning(
+            "%s: each gold answer could be %s, or its text. It is read as the first. Set "
+            "data.choice_answers to say which.",
+            *(source, NAMINGS[naming]),
+        )
+    if len(questions) >= 10 and len(set(places[naming]) - {None}) == 1:
+        log.warning("%s: the right option is always in the same place. Shuffle the options with data.map.", source)
     if naming is _from_1 or (naming is _from_0 and len(questions) >= 20 and all(naming(*x) != 0 for x in questions)):
         log.warning(
-            "%s: no gold answer is 0. Each is read as %s; check that with `check --rows`.", source, NAMINGS[naming]
+            "%s: no gold answer is 0. Each is read as %s; check that, or set data.choice_answers.",
+            source,
+            NAMINGS[naming],
         )
     return naming
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from grpo_lite.base.errors import brief
 from grpo_lite.base.text import as_text
+from grpo_lite.data.cells import cell, structured
 from grpo_lite.data.placeholders import placeholders
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.data.records import plain_name
@@ -75,6 +76,18 @@ def _shows(prompt: str, value: Any) -> bool:
     return not text or text[-40:] in prompt or text[:40] in prompt
 
 
+def _shows_options(prompt: str, values: Sequence[Any]) -> bool:
+    """All of them, each as a word: a short one occurs in many a question by chance."""
+    inner = [x.get("text", list(x.values())) if isinstance(x, dict) else x for x in map(structured, values)]
+    flat = [item for x in inner for item in (x if isinstance(x, list) else [x])]
+    if any(isinstance(item, dict | list) for item in flat):
+        return _shows_options(prompt, flat)
+    texts = filter(None, (as_text(item).rpartition(")")[2].strip() for item in flat))  # without a label such as "A)"
+    return all(
+        text in prompt if len(text) > 8 else re.search(rf"(?<!\w){re.escape(text)}(?!\w)", prompt) for text in texts
+    )
+
+
 def _unused_columns(rows: Sequence[Row], prompts: Sequence[str], prompter: Prompter) -> Iterator[str]:
     data, names = prompter.data, dict.fromkeys(plain_name(name) for row in rows[:50] for name in row.columns)
     used = {plain_name(name) for name in (*placeholders(data.template or ""), data.answer or "answer")}
@@ -87,10 +100,16 @@ def _unused_columns(rows: Sequence[Row], prompts: Sequence[str], prompter: Promp
         ]
         return name not in used and 2 * sum(not _shows(*pair) for pair in filled) > len(filled)
 
-    if not data.choices and (options := [name for name in names if _OPTIONS.fullmatch(name) and unused(name)]):
+    nested = [f"{name}.{key}" for name in names if isinstance(x := rows[0].columns.get(name), dict) for key in x]
+    options = [name for name in (*names, *nested) if _OPTIONS.fullmatch(name.rpartition(".")[2]) and name not in used]
+    options = [name for name in options if "." not in name or name.endswith((".choices", ".options"))]
+    hidden = (not _shows_options(prompt, [cell(row.columns, x) for x in options]) for row, prompt in zip(rows, prompts))
+    if not data.choices and options and 2 * sum(hidden) > len(rows):
         setting = options[0] if len(options) == 1 else f"[{', '.join(options)}]"
         yield f"The model never sees the options in {setting}. To show them, set data.choices={setting}."
     for name in filter(unused, filter(_CONTEXT.fullmatch, names)):
+        if all(isinstance(x.prompt, str) and x.prompt[:40] in as_text(x.columns.get(name)) for x in rows[:50]):
+            continue  # it is made from the question, as Alpaca's `text` is, which holds the reply too
         yield (
             f"The column '{name}' looks like a part of the question, and the model never sees it. "
             f"To show it, set data.template to '{{{name}}} {{prompt}}'."
@@ -114,6 +133,9 @@ def _control_tokens(rows: Sequence[Row], prompter: Prompter) -> Iterator[str]:
     special = [token.content for token in prompter.tokenizer.added_tokens_decoder.values() if token.special]
     if not prompter.chats or not special:
         return
+    last = rows[0].prompt if isinstance(rows[0].prompt, str) else rows[0].prompt[-1]["content"]
+    if re.search(r"(?m)^ ?Assistant:", last) and "User:" in last:
+        yield f"The prompt of {rows[0].where} is a chat already. Set data.chat=false, or it gets a second template."
     pattern = re.compile("|".join(map(re.escape, special)))
     texts = (
         (row, row.prompt if isinstance(row.prompt, str) else "".join(x["content"] for x in row.prompt)) for row in rows

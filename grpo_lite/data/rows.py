@@ -109,7 +109,7 @@ class _RowReader:
             for columns in (self._columns(row) for _, row in records.rows[:: 1 + len(records.rows) // 20_000]):
                 with contextlib.suppress(BadRow):
                     questions.append((self._gold_cell(columns), read_options(columns, data.choices)))
-            self.naming = naming_of(questions, records.source)
+            self.naming = naming_of(questions, records.source, data.choice_answers)
 
     def _columns(self, stored: dict[str, Any]) -> dict[str, Any]:
         if self.all_plain:
@@ -124,6 +124,10 @@ class _RowReader:
         columns, found = self._columns(stored), self.found
         row, gold = Row(where, "", None, columns), self._gold_cell(columns)
         if found.prompt:
+            if isinstance(inner := cell(columns, found.prompt), dict) and inner:
+                raise BadRow(
+                    f"the prompt is an object; name a part of it, as in data.prompt={found.prompt}.{next(iter(inner))}"
+                )
             row.prompt = (first_reading.read_prompt if self.needs.first_reading else read_prompt)(
                 cell(columns, found.prompt)
             )

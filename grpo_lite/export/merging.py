@@ -19,7 +19,7 @@ from transformers.utils import cached_file
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.model.adapter_files import lora_keys
-from grpo_lite.model.families import OWN_LAYERS
+from grpo_lite.model.families import OVERFLOWS_IN_FLOAT16, OWN_LAYERS
 from grpo_lite.model.files import Stored, is_unread, stored_tensors, values_of
 from grpo_lite.model.int8 import as_in_int8
 from grpo_lite.model.linear import quantize
@@ -76,10 +76,14 @@ def narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def pick_merged_dtype(config: Any, setting: str) -> torch.dtype:
-    """float16 keeps three more bits of a small adapter than bfloat16 does. Gemma's activations overflow it."""
+    """float16 keeps three more bits of a small adapter than bfloat16 does. Some families overflow it."""
     if setting != "auto":
         return getattr(torch, setting)
-    return torch.bfloat16 if "gemma" in config.model_type else torch.float16
+    return (
+        torch.bfloat16
+        if "gemma" in config.model_type or config.model_type.startswith(OVERFLOWS_IN_FLOAT16)
+        else torch.float16
+    )
 
 
 def write_merged(folder: Path, merge: Merge, dtype: torch.dtype, base: str, revision: str | None) -> None:

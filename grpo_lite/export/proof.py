@@ -180,15 +180,15 @@ def load_with_peft(folder: Path, recipe: Recipe, config: Any) -> Any:
 
 def load_merged(folder: Path, config: Any) -> Any:
     if is_large(config):
-        model = read_model(str(folder.absolute()), None)
-    else:
-        model = checkpoint_class(config).from_pretrained(folder, dtype="auto", device_map="cpu")
+        text = read_model(str(folder.absolute()), None)
+        return in_wrapper(_streamed(text, config, lambda _, parameter: values_of(parameter)))
+    model = checkpoint_class(config).from_pretrained(folder, dtype="auto", device_map="cpu")
     return _streamed(model, config, lambda _, parameter: values_of(parameter))
 
 
 def stock_logprobs(model: Any, folder: Path, probes: list[Probe]) -> Tensor:
     """Prompts go through the exported tokenizer and template, as a user's would."""
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder, mistral_format=False)
     for probe in probes:
         begun = probe.messages[-1]["role"] == "assistant"
         options = {"add_generation_prompt": not begun, "continue_final_message": begun}

@@ -1,5 +1,8 @@
 """What is particular to a family of models. Any other trains too, through its stock layers."""
 
+import inspect
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +48,13 @@ OWN_LAYERS = {
 OVERFLOWS_IN_FLOAT16 = ("gemma3", "gemma4", "qwen3_5")
 SUFFERS_IN_4_BITS = ("qwen3_5",)
 
+_OTHERS_KERNELS = (
+    "torch_chunk_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+)
+
 
 def has_own_layers(config: Any) -> bool:
     return config.model_type in OWN_LAYERS and getattr(config, "hidden_act", "silu") == "silu"
@@ -64,3 +74,11 @@ def caveats(family: str, float16: bool, nf4: bool) -> list[str]:
             "that it fits, set model.quantization=none."
         )
     return found
+
+
+def stock_layers_in_pytorch(model: Any) -> Callable[[], None]:
+    """Returns what undoes it. Stock layers call other packages' kernels if those import, and are then no reference."""
+    code = vars(sys.modules[type(model).__module__])
+    kernels = {name: code[name] for name in _OTHERS_KERNELS if name in code}
+    code.update({name: inspect.unwrap(function) for name, function in kernels.items()})
+    return lambda: code.update(kernels)

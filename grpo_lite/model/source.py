@@ -42,8 +42,10 @@ def load_config(name: str, revision: str | None = None) -> Any:
 
 
 def load_tokenizer(name: str, revision: str | None = None, setting: str = "model.name") -> Any:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    try:  # Mistral's own format has no chat template
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False, mistral_format=False
+        )
     except Exception as error:
         raise InputError(
             f"{setting}: cannot load the tokenizer of '{name}'. {load_hint(name)} ({brief(error, 200)})"
@@ -105,8 +107,12 @@ def left_unquantised(model: Any, linears: dict[str, nn.Module]) -> frozenset[str
     if in_4_bits := {name for name, module in linears.items() if hasattr(module.weight, "quant_state")}:
         return frozenset(linears.keys() - in_4_bits)
     skipped = (stored if isinstance(stored, dict) else stored.to_dict()).get("llm_int8_skip_modules")
-    names = {name: wrapped_name(name) if wrapper_of(model) else name for name in linears}
-    return frozenset(name for name, there in names.items() if not should_convert_module(there, skipped))
+
+    def spellings(name: str) -> list[str]:
+        """A wrapper's older files have the second."""
+        return [wrapped_name(name), f"language_model.{name}"] if wrapper_of(model) else [name]
+
+    return frozenset(name for name in linears if not all(should_convert_module(x, skipped) for x in spellings(name)))
 
 
 def per_layer_embeddings(model: Any) -> Any:

@@ -69,7 +69,8 @@ def place(
         device = torch.device("cpu") if module in on_host else hardware.device
         for name, old in [] if module in placed else list(module.named_parameters(recurse=False)):
             if old not in replacements:
-                replacements[old] = nn.Parameter(_moved(old, hardware.dtype, device), requires_grad=False)
+                dtype = torch.float32 if name == "A_log" else hardware.dtype  # rates of decay, which compound
+                replacements[old] = nn.Parameter(_moved(old, dtype, device), requires_grad=False)
             setattr(module, name, replacements[old])
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer.to(device))

@@ -103,6 +103,9 @@ class Data(Section):
     choices: str | list[str] | None = key(
         None, "A column with a list of options, or a list of columns. They are shown with letters."
     )
+    choice_answers: Literal["auto", "letter", "text", "from_0", "from_1"] = key(
+        "auto", "How a gold answer names its option: by letter, by text, or by number."
+    )
     columns: list[str] | None = key(None, "The names of the columns, for a file with no header.", min_length=1)
     map: str | None = key(None, "`file.py:function`, from a row to a row, or to None to drop it.", pattern=r"\.py:\w+$")
     list_answers: Literal["any", "whole"] = key(

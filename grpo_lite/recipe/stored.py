@@ -15,7 +15,7 @@ ADDED_IN_FORMAT = {
     **dict.fromkeys(("model.chat_template", "data.chat_template_kwargs", "rollout.min_p", "rollout.stop"), 3),
     **dict.fromkeys(("data.choices", "data.columns", "data.map", "data.list_answers", "data.last_reply"), 3),
     **dict.fromkeys(("data.system_column", "train.epochs", "rollout.tools", "rollout.environment"), 3),
-    **dict.fromkeys(("rollout.max_turns", "rollout.tool_timeout", "rollout.tool_processes"), 3),
+    **dict.fromkeys(("rollout.max_turns", "rollout.tool_timeout", "rollout.tool_processes", "data.choice_answers"), 3),
 }
 
 

@@ -24,8 +24,13 @@ _TEXT_BELOW = re.compile(r"\n\s{0,20}+(?!</answer>)\S")
 _LATEX_WRAPPER = re.compile(r"\\(?:text|math)[a-z]{0,6}\{([^{}]*+)\}")
 _PLACEHOLDER = re.compile(
     r"(?:[\s._?…{}<>\[\]]|\\(?:[,;: _]|q?quad|[lc]?dots|square|text|underline|(?:[hv]?phantom|hspace)\{[^{}]*+\})"
-    r"|your|final|answer|here)*+",
+    r"|your|final|answer|insert|goes|numeric|(?<=[<\[])number|(?<=[rs] )here)*+(?<!^final)(?<!^\[\])",
     re.I,
+)
+# What makes a box a part of an expression, or one of two guesses.
+_BEFORE_BOX = re.compile(r"(?<![-\w])-$|\\sqrt\{?$|\^\{?$")
+_AFTER_BOX = re.compile(
+    r"\}(?: ?\\(?:sqrt|pi|times|cdot)(?![a-z])|\^\{?\d|(?:\$|\\\))?,? or (?:maybe )?[$(]?(?:-?\d|[A-J]\b(?! [a-z]|')))"
 )
 
 
@@ -41,7 +46,7 @@ def after_thinking(text: str) -> str:
 
 
 def marked_answers(text: str, numeric: bool = False, marker: Marker = "any") -> list[str] | None:
-    """What each `####`, `\\boxed{}` and `<answer>` holds, if anything. None if one is left open or is too long."""
+    """What each `####`, `\\boxed{}` and `<answer>` holds, if anything. None if one is open, too long or only a part."""
     found, at = [], 0
     while opening := _OPENING.search(text, at):
         start, kind = opening.end(), {"\\": "boxed", "<": "tag", "#": "hash"}[opening[0][0]]
@@ -59,6 +64,9 @@ def marked_answers(text: str, numeric: bool = False, marker: Marker = "any") -> 
             if end < 0:
                 return None
             content, at = text[start:end], end
+            before = text[max(0, opening.start() - 8) : opening.start()]
+            if kind == "boxed" and (_BEFORE_BOX.search(before) or _AFTER_BOX.match(text, end)):
+                return None
             if kind == "tag" and "<answer>" in content:
                 return None
             while kind == "boxed" and (inner := _OPENING.match(content)) and content.endswith("}"):

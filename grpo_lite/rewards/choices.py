@@ -11,14 +11,16 @@ NEAR = 80  # characters after a letter that are searched for a second guess
 
 _DECORATION = re.compile(r"\\(?:text|math)[a-z]{0,6}|\\[()\[\] ,;]|[*_$`{}\"“”]")
 _RULED_OUT = re.compile(
-    r"[)\]'’]? (?:(?:is|are|was|seems|would be) (?:\w+ly )?(?:not|wrong|incorrect|false|out)"
+    r"[)\]'’]? (?:(?:is|are|was|seems|would be) (?:\w+ly )?(?:not|wrong|incorrect|false|out|too|a distractor)"
     r"|isn.t|can(?:not|.t)|does ?n)\b"
 )
 _DENIED = re.compile(
-    r"\b(?:not|wrong|incorrect|never|if|whether|eliminate|rule out|\w+n.t)(?: \w+){0,2} $", re.IGNORECASE
+    r"\b(?:not|wrong|incorrect|never|if|whether|eliminate|rule out|\w+n.t)(?: \w+){0,2} $"
+    r"|\b(?:n?either|none of)\b[^.\n]*$",
+    re.IGNORECASE,
 )
 _PROSE = re.compile(
-    r"(?:['’]| (?!(?:is|was|because|since|as|and|or|option|which|seems|must|it|but|for)\b))[a-z]|[-./]\w| ?="
+    r"(?:['’]| (?!(?:is|was|because|since|as|and|or|option|which|seems|must|it|but|for)\b))[a-z]|[-./]\w| ?=|\+\+"
 )
 
 
@@ -39,22 +41,23 @@ def _patterns(choices: str) -> _Patterns:
     small = rf"[{re.escape(choices.lower())}](?=[)\]]|\.?[ \t]{{0,9}}+(?:\n|$))"
     letter = rf"[(\['‘]?(?<![A-Za-z\d])({capital}(?![A-Za-z\d])|{small})"
     named = r"(?i:(?:the )?(?:option|choice|letter) ?)?"
-    announced = r"\b(?:answers?|ans|(?:correct|right|best|final|my) (?:option|choice|one|letter)"
-    announced += r"|choose|select|pick|go with)\b|答案"
-    words = "is|be|would|must|should|will|here|then|therefore|thus|clearly|to (?:this|the) question"
+    announced = r"(?<![a-z])(?:answers?|ans|(?:correct|right|best|final|my) (?:option|choice|one|letter|statement)"
+    announced += r"|choose|select|pick|go with|(?:corresponds to|matches)(?= option| choice))\b|答案"
+    words = "is|be|would|must|should|will|here|then|therefore|thus|to (?:this|the) question"
+    words += "|clearly|definitely|most|likely|probably"
     links = rf"(?:[\s:=.>：-]|是|(?i:\b(?:{words})\b)){{0,12}}+"
+    doubts = "or|and|maybe|perhaps|possibly|else|also|although|actually|wait, no"
     return _Patterns(
         claim=re.compile(rf"(?i:{announced}){links}{named}{letter}"),
-        verdict=re.compile(rf"{letter}[)\]]? is (?:the )?(?:correct|right|best|(?:final )?answer)\b"),
-        hedge=re.compile(
-            rf"(?:[/&]|^[)\]]?,? |(?i:\b(?:or|and|maybe|perhaps|possibly|else)\b),?(?: \w+){{0,3}}? ) ?{named}{letter}"
-        ),
+        verdict=re.compile(rf"{letter}[)\]]? is (?:the |our |my )?(?:correct|right|best|(?:final )?answer)\b"),
+        hedge=re.compile(rf"(?:[/&|;]|^[)\]]?,? |(?i:\b(?:{doubts})\b)[,.]?(?: [\w']+){{0,3}}? ) ?{named}{letter}"),
         opening=re.compile(rf"{named}{letter}(?:[.):\]](?!\w)| [-–] |[ \t]{{0,9}}+(?:\n|$))"),
         closing=re.compile(
-            rf"(?:^|[.!] )(?i:(?:hence|so|thus|therefore|imo|it is|it's|is)[,: ]{{1,3}}){{0,3}}"
+            rf"(?:^|[.!] |, (?=hence|so |thus))"
+            rf"(?i:(?:hence|so|thus|therefore|imo|i think|it is|it's|is)[,: ]{{1,3}}){{0,3}}"
             rf"{named}{letter}[)\]'’]?[.!]?$"
         ),
-        label=re.compile(rf"(?:^|(?<=\s)){named}\(?({capital})(?:\)|[.:](?=\s))", re.MULTILINE),
+        label=re.compile(rf"(?:^|(?<=\s)){named}\(?({capital})(?:\)|[.:](?=\s)|(?<![^\n].)$)", re.MULTILINE),
     )
 
 
@@ -68,9 +71,19 @@ def _is_meant(match: re.Match[str]) -> bool:
 def _with_second_guesses(match: re.Match[str], patterns: _Patterns) -> set[str]:
     rest = match.string[match.end(1) : match.end(1) + NEAR]
     # Only within the sentence, or in the next one if that opens with a doubt.
-    rest = re.split(r"\n(?!\s*(?i:or)\b)|[.;] (?!(?i:or|maybe|perhaps|but)\b)", rest.lstrip("."))[0]
+    rest = re.split(
+        r"\n(?!\s*(?i:or|wait|actually)\b)|(?<!no)[.;] (?!(?i:or|maybe|perhaps|but|actually|it could)\b)", rest
+    )[0]
+    rest = re.sub(r"^\)? ?(?i:both .*|I{1,3}(?:,| and) I.*)", "", rest)  # the option's own text
     rest = re.split(r"\b(?:because|since|as|not)\b", rest)[0]
     return {match[1].upper(), *(other[1].upper() for other in patterns.hedge.finditer(rest) if _is_meant(other))}
+
+
+def _lists_options(match: re.Match[str], patterns: _Patterns) -> bool:
+    """As in "Choose one: A) 12 B) 14", where the next letter follows within the paragraph."""
+    rest = match.string[match.end(1) : match.end(1) + 2 * NEAR].partition("\n\n")[0]
+    following = (other for other in patterns.label.finditer(rest) if _is_meant(other))
+    return any(ord(other[1]) == ord(match[1].upper()) + 1 for other in following)
 
 
 def _named_in(text: str, choices: str) -> set[str]:
@@ -79,7 +92,9 @@ def _named_in(text: str, choices: str) -> set[str]:
     claims = [
         match
         for match in (*patterns.claim.finditer(text), *patterns.verdict.finditer(text))
-        if _is_meant(match) and not _DENIED.search(text[max(0, match.start() - 30) : match.start()])
+        if _is_meant(match)
+        and not _lists_options(match, patterns)
+        and not _DENIED.search(text[max(0, match.start() - 30) : match.start()])
     ]
     if not claims:
         last_line = text.rpartition("\n")[2][-NEAR:]
@@ -96,7 +111,10 @@ def _named_in(text: str, choices: str) -> set[str]:
             return set()
     found = set().union(*(_with_second_guesses(match, patterns) for match in claims))
     # "A or B is correct"
-    earlier = (re.search(r"\b(\w)\)?(?:,| or| and|/) ?$", text[max(0, x.start() - 9) : x.start()]) for x in claims)
+    earlier = (
+        re.search(r"\b(\w)\)?(?:,| n?or| and|/) ?(?:option |choice )?$", text[max(0, x.start() - 16) : x.start()])
+        for x in claims
+    )
     return found | {match[1] for match in earlier if match and match[1] in choices}
 
 

@@ -11,8 +11,13 @@ NEAR = 24  # characters on each side of a number that are searched for an operat
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 _UNIT_POWER = re.compile(r"(?<=[ckd\d ]m|in|ft|yd|/s)\^\{?[23]\}?(?<!\d.\d)|(?<=[a-z]\})\^\{?[23]\}?|\^\{?\\circ\}?")
-_DECORATION = re.compile(r"\\(?:left|right|displaystyle|quad|[;: ])|\*\*|`|</?(?:[biu]|em|strong)>")
-_WRAPPER = re.compile(r"\\(?:text|math)[a-z]{0,6}\{([^{}]{0,200}+)\}")
+_SPACE = re.compile(r"\\(?:q?quad|[;: ])|\\[,!](?!(?<=[\d,]..)\d{3}(?!\d))")  # not that within 1\,000
+_DECORATION = re.compile(
+    r"\\(?:left|right|displaystyle|checkmark|pounds|euro|textdollar|[()]|(?:text)?color\{\w{1,20}+\}"
+    r"|(?:begin|end)\{(?:align|equation)[a-z*]{0,3}+\})"
+    r"|\*\*|__|`|</?(?:[biu]|em|strong)>|(?<![^\s(])_(?=[-\d$])|(?<=[\d%])_(?![\w{])|(?<![^\s])\|(?![^\s])"
+)
+_WRAPPER = re.compile(r"\\(?:(?:text|math)[a-z]{0,6}|mbox|underline|boldsymbol|operatorname)\{([^{}]{0,200}+)\}")
 _SHORT_FRACTION = re.compile(r"(\\[dt]?frac) ?(\d|\{\d{1,200}+\}) ?(\d|\{)")
 _NUMBER = re.compile(
     r"""
@@ -29,17 +34,19 @@ _NUMBER = re.compile(
 _VARIABLE = r"(?<![\w'’\\])[b-hj-z]"
 _BEFORE = re.compile(
     rf"""(?: [-^×·÷/√±∓≤≥≠_|] | (?<![-=\w])[<>] | [<>!]= | (?:[\d)}}]|{_VARIABLE})\ ?[+*<>]
-           | \d\ ?x\ | \}}\{{ | \d\ or\b
+           | \d\ ?x\ | \}}\{{ | \d:(?=$) | \d\$?(?:\ [a-z]++)?,?\ or(?:\ maybe|\ perhaps)?\b\ ?\$?
+           | between\ [^ ]++\ and
            | \\(?!approx|boxed|fbox|to\b|[rR]ightarrow|implies|therefore)[a-zA-Z]++(?:\[\d\])?
-           | \b(?:sqrt|log|ln|sin|cos|tan|not)
+           | \b(?:sqrt|root\ of|log|ln|sin|cos|tan|not|isn.t|at\ (?:least|most)|(?:more|less|fewer)\ than)
          ) [ ({{]*+ $""",
     re.VERBOSE,
 )
 _AFTER = re.compile(
-    r"""[)}]*+ (?: \ ?(?: [\^×·÷√π±∓<≤≥≠](?!/|[a-z]{1,6}>) | \\(?![$%,!)\]]|\\|boxed|fbox|circ|degree)[a-zA-Z]
-                       | [-+*/]\ ?(?:[\d\\(]|[abcinxyz]\b) | [xyz]\b | pi\b
-                       | (?:squared|cubed|factorial)\b | or\ (?:more|less|-?\d) )
-                | [abcin]\b | \( | \.\\ | \.\.\.\d )""",
+    r"""[)}]*+ (?: \ ?(?: [\^×·÷√π±∓<≤≥≠](?!/|[a-z]{1,6}>)
+                       | \\(?![$%,!)\]]|\\|boxed|fbox|circ|degree|Omega|mu\b)[a-zA-Z]
+                       | [-+*/]\ ?(?:[\d\\(]|[abcinxyz]\b) | [xyz]\b(?!-[a-z]{2}) | pi\b
+                       | (?:squared|cubed|factorial|dozen|(?:ten|hundred|thousand)ths)\b | or\ (?:more|less|-?\d) )
+                | [abciknt]\b | \((?![a-z]{3,}+\)) | \+\ ?$ | :\d | \.\\(?:overline|bar|dot) | \.\.\.\d )""",
     re.VERBOSE,
 )
 _WORD = re.compile(r"(?<!\\)\b[^\W\d_]{2}")
@@ -58,7 +65,8 @@ def _plain(text: str) -> str:
         text = _SHORT_FRACTION.sub(
             lambda m: m[1] + "".join(x if "{" in x else f"{{{x}}}" for x in m.groups()[1:]), text
         )
-    return _DECORATION.sub(lambda match: " " if match[0] in ("\\ ", "\\;", "\\quad") else "", text)
+        text = re.sub("  ++", " ", _SPACE.sub(" ", text))
+    return _DECORATION.sub("", text.replace("-~", "- "))
 
 
 def _value(match: re.Match[str]) -> Fraction | None:
@@ -81,7 +89,8 @@ def _value(match: re.Match[str]) -> Fraction | None:
 def _standing_alone(match: re.Match[str]) -> Fraction | None:
     text, start, end = match.string, *match.span()
     before, after = text[max(0, start - NEAR) : start], text[end : end + NEAR]
-    if re.search(r"\n *+- $", before) and _WORD.match(after.lstrip(" ")):  # an item of a list
+    is_item = re.search(r"\n *+- $", before) and (_WORD.match(after.lstrip(" ")) or match[0][0] in "$€£")
+    if is_item or (re.search(r"(?i:\b(?:answer|total|result)) - $", before)):  # or the dash stands for a colon
         before = ""
     # In a sentence, "!" is an exclamation mark.
     factorial = re.match(r"\)?!", after) and (re.match(r"\)?![$\\}.!]", after) or not _WORD.search(before))

@@ -28,6 +28,7 @@ from grpo_lite.rewards.numbers import last_number, number_in_words
 
 _LOCK = threading.Lock()
 _E_NOTATION = re.compile(r"(?<![\w.])(\d++(?:\.\d++)?)[eE]\+?(-?\d{1,4}+)(?![\w^])")
+_BASE, _SCALE = r"\d_\{?(\d++)", r"thousand|[mb]illion|trillion"
 _CLAIM = re.compile(r"answer(?: is\b|\**+:)[\s:*]{0,9}+([^\n]{1,300}+)", re.IGNORECASE)
 _FORMULA = re.compile(
     r"\$\$([^$]{1,300}+)\$\$|\$([^$\n]{1,300}+)\$(?!\d)|\\[(\[]((?:(?!\\[()\[\]]).){1,300}+)\\[)\]]", re.DOTALL
@@ -71,9 +72,26 @@ def _equivalent(gold: str, candidate: str, **_: Any) -> bool:
     return max(abs(wanted), abs(given)) >= 0.01 or abs(wanted - given) <= 1e-4 * abs(wanted)
 
 
+def _as_latex(text: str) -> str:
+    return re.sub(r"√(\d++|[a-z])", r"\\sqrt{\1}", text).replace("°", "^\\circ")
+
+
+def _differ_in_kind(gold: str, candidate: str) -> bool:
+    """What math-verify overlooks: a base, a word such as million, a set for a pair, an equation left unsolved."""
+    bases, scales = ([re.findall(pattern, x) for x in (gold, candidate)] for pattern in (_BASE, _SCALE))
+    unsolved = "=" not in gold and re.fullmatch(
+        r"(?=[^=]*[a-z])(?=[^=]*[-+])[^=]*+= ?0", re.sub(r"\\[a-z]+", "", candidate)
+    )
+    set_for_pair = gold.startswith(("(", "\\left(")) and candidate.startswith(("\\{", "\\left\\{"))
+    return bool((all(bases) and bases[0] != bases[1]) or scales[0] != scales[1] or unsolved or set_for_pair)
+
+
 def equivalent(gold: str, candidate: str, timeout: float = 10) -> bool:
     if (number := number_in_words(gold)) is not None and number == number_in_words(candidate):
         return True
+    gold, candidate = _as_latex(gold), _as_latex(candidate)
+    if _differ_in_kind(gold, candidate):
+        return False
     with _LOCK:
         return _worker().call({"gold": gold, "candidate": candidate}, timeout).value
 
@@ -121,12 +139,10 @@ def _unmarked(text: str) -> str | None:
         text = re.split(r"\.(?:\s|$)", claims[-1])[0]
     text, formulas = text.strip("*. \n"), list(_FORMULA.finditer(text))
     if formulas and not re.search(r"\d", formulas[-1].string[formulas[-1].end() :]):
-        hedged = len(formulas) > 1 and formulas[-1].string[formulas[-2].end() : formulas[-1].start()].strip(", ") in (
-            "or",
-            "and",
-            "",
-        )
-        return None if hedged and "\n" not in text else "".join(filter(None, formulas[-1].groups()))
+        between = text[formulas[-2].end() if len(formulas) > 1 else 0 : formulas[-1].start()]
+        hedged = len(formulas) > 1 and re.fullmatch(r"[, ]*+(?:(?:or|and)(?: maybe| perhaps)? ?)?", between)
+        denied = between.endswith(("not ", "n't "))
+        return None if denied or (hedged and "\n" not in text) else "".join(filter(None, formulas[-1].groups()))
     if "\n" not in text and not re.search(r"(?<![\\{a-zA-Z])[a-zA-Z]{2,}+(?!\()|[^\x00-\u2fff]", text):
         return text
     number = last_number(text)

@@ -70,6 +70,10 @@ class Batch:
         """What a step changes, besides the cache. It rewrites the same places in the cache if this is put back."""
         return [self.integers, self.tokens, self.logprobs]
 
+    def results(self, rows: int) -> list[Tensor]:
+        """Without the idle rows. They all write one place in the cache, so on a card their results are a race."""
+        return [part[:rows] for part in (self.parts["token"], self.parts["own_length"], self.tokens, self.logprobs)]
+
     def tables(self, number: int = 0) -> PageTables:
         by_row = {name: self.parts[name] for name in ("prompt", "prompt_length", "own_length", "members", "member")}
         return PageTables(self.parts["prompt_pages"][number], self.parts["own_pages"][number], **by_row, derived={})

@@ -89,7 +89,7 @@ class Decoder:
         batch = self.batches.get(shape) or Batch(shape, self.policy.hardware.device, self.cache.layout)
         batch.load([row for _, row in sorted(zip(places, rows), key=lambda pair: pair[0])])
         self._feed(batch)
-        step = self._graph(shape, batch) if self.uses_graphs else functools.partial(self.step, batch)
+        step = self._graph(shape, batch, len(rows)) if self.uses_graphs else functools.partial(self.step, batch)
         for at in range(steps):
             if at:
                 self._feed(batch)
@@ -97,14 +97,14 @@ class Decoder:
         tokens, logprobs = batch.read(len(rows), steps)
         return [tokens[place] for place in places], [logprobs[place] for place in places]
 
-    def _graph(self, shape: Shape, batch: Batch) -> Step:
+    def _graph(self, shape: Shape, batch: Batch, rows: int) -> Step:
         self.batches[shape], key = batch, (shape, len(self.weights.copied), self.params)
         if key in self.graphs.replays:
             return self.graphs.replays[key]
         # A graph's warm-up and its check run the step. Recurrent states are too large to save and put back.
         live = batch.parts["live"].clone()
         batch.parts["live"].zero_()
-        step = self.graphs.replay_of(functools.partial(self.step, batch), batch.state, key)
+        step = self.graphs.replay_of(functools.partial(self.step, batch), batch.state, key, batch.results(rows))
         batch.parts["live"].copy_(live)
         return step
 

@@ -93,12 +93,17 @@ class Graphs:
     def recorder(self) -> Recorder:
         return Recorder()
 
-    def replay_of(self, step: Step, state: Sequence[Tensor], key: Hashable) -> Step:
-        """Steps with equal keys launch the same kernels. If a graph fails, this returns `step` and says why."""
+    def replay_of(self, step: Step, state: Sequence[Tensor], key: Hashable, results: Sequence[Tensor] = ()) -> Step:
+        """Steps with equal keys launch the same kernels. If a graph fails, this returns `step` and says why.
+
+        `results` are the parts of `state` that a graph must get right; by default, all of it.
+        """
         try:
             if key not in self.replays:
                 checked = key in self.checks.passed
-                self.replays[key] = self.recorder.capture(step) if checked else self._capture_and_check(step, state)
+                self.replays[key] = (
+                    self.recorder.capture(step) if checked else self._capture_and_check(step, state, results or state)
+                )
                 self.checks.passed.add(key)
             return self.replays[key]
         except Exception as error:
@@ -108,7 +113,7 @@ class Graphs:
             self.checks.failed = True
             return step
 
-    def _capture_and_check(self, step: Step, state: Sequence[Tensor]) -> Step:
+    def _capture_and_check(self, step: Step, state: Sequence[Tensor], results: Sequence[Tensor]) -> Step:
         before = [tensor.clone() for tensor in state]
 
         def rewind() -> None:
@@ -117,11 +122,11 @@ class Graphs:
 
         try:
             self.recorder.warm_up(step)
-            expected = [tensor.clone() for tensor in state]
+            expected = [tensor.clone() for tensor in results]
             rewind()
             replay = self.recorder.capture(step)
             replay()
-            for got, want in zip(state, expected):
+            for got, want in zip(results, expected):
                 if not torch.allclose(got.double(), want.double(), rtol=0, atol=1e-2, equal_nan=True):
                     raise RuntimeError("a graph's result differs from the eager step")
             return replay

@@ -151,6 +151,19 @@ WARNINGS = [
     ("sys.jsonl", [], "data.system_column=system"),
     ([{"question": f"Is it {n}? Answer: {n}", "answer": n} for n in range(9)], [], "holds its own gold"),
     ([{"question": f"Q{n}", "answer": "We add them. " * 9 + str(n)} for n in range(9)], [TEXT], "worked solutions"),
+    ([{"question": "Is 30 odd?", "choices": ["0", "4"], "answer": 1}], [], "data.choices=choices"),
+    (
+        [{"q": {"stem": "Q", "choices": [{"label": "A", "text": "x"}]}, "answer": 1}],
+        ["data.prompt=q.stem"],
+        "=q.choices",
+    ),
+    ([{"question": "Q", "c": ["1", "0"], "answer": "0"}], [CHOICE, "data.choices=c"], "data.choice_answers"),
+    (
+        [{"question": f"Q{n}", "c": ["x", "y"], "answer": "x"} for n in range(10)],
+        [CHOICE, "data.choices=c"],
+        "same place",
+    ),
+    ([{"question": "A chat.\nUser: 1 + 1?\nAssistant: <think>", "answer": 2}], [], "is a chat already"),
 ]
 
 
@@ -325,3 +338,32 @@ def test_a_run_of_an_earlier_format_resumes_on_the_rows_as_it_first_read_them(cl
     with open_rubric(recipe) as rubric:
         assert preflight(recipe, rubric, run=RunFolder(Path("old/run"))).dataset.fingerprints()["training"] == first
         assert preflight(recipe, rubric).dataset.fingerprints()["training"] != first
+
+
+def test_the_user_settles_what_a_gold_that_could_be_two_options_means():
+    name = write("a.jsonl", {"question": "Q", "c": ["1", "0"], "answer": "0"})
+    assert [rows(name, CHOICE, "data.choices=c", f"data.choice_answers={x}")[0][1] for x in ("from_0", "text")] == [
+        *"AB"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "row", "reply"),
+    [
+        ("math", {"problem": "Where?", "solution": "It is $\\boxed{(2,4)}$.", "level": "Level 1"}, "\\boxed{(2, 4)}"),
+        (
+            "arc",
+            {"question": "Q", "choices": {"text": ["x", "y"], "label": ["1", "2"]}, "answerKey": "2"},
+            "\\boxed{B}",
+        ),
+    ],
+)
+def test_the_recipes_for_hub_data_read_a_row_of_its_shape(recipe, row, reply, model_dir):
+    from grpo_lite.rewards.criterion import Attempt
+
+    source = f"{{path: {write('a.jsonl', row)}{', answer: solution' * (recipe == 'math')}}}"
+    sets = [f"model.name={model_dir}", f"data.train={source}", "eval.limit=0", "rollout.max_new_tokens=8"]
+    with open_rubric(loaded := load_recipe(recipe, sets)) as rubric:
+        (read,) = preflight(loaded, rubric).splits.train[1]
+        right, wrong = rubric.score([Attempt(read, text, [1]) for text in (reply, "\\boxed{A}")], 2, 0).totals
+    assert right - wrong == pytest.approx(1)

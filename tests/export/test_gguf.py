@@ -160,7 +160,7 @@ THINKING = tiny.TEMPLATE + "{% if add_generation_prompt and enable_thinking is f
 
 
 @needs_ollama
-@pytest.mark.parametrize("family", ["qwen3", *os.environ.get("MORE", "").split()])
+@pytest.mark.parametrize("family", ["qwen3"])
 def test_ollama_gets_the_training_prompt_and_gives_the_same_replies(cli, train, family, monkeypatch):
     tiny.write("thinking.jinja", THINKING)
     words, changes = MODELS[family]

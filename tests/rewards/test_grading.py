@@ -11,6 +11,28 @@ from grpo_lite import rewards
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=400)
 
 CASES = [  # reward, reply, gold, right score
+    ("multiple_choice", "Choose the correct option:\nA) 12\nB) 14\nC) 16", "A", 0),
+    ("multiple_choice", "Choose the correct option:\nA) 12\nB) 14\n\nAnswer: B", "B", 1),
+    ("multiple_choice", "Answer: A\nB\nC\nD", "A", 0),
+    ("multiple_choice", "Neither A nor B is correct.", "B", 0),
+    ("multiple_choice", "The answer is A, but it could also be B.", "A", 0),
+    ("multiple_choice", "The answer is A. Actually, B.", "A", 0),
+    ("multiple_choice", r"\boxed{A} or B", "A", 0),
+    ("multiple_choice", "The answer is C) Both A and B", "C", 1),
+    ("multiple_choice", "The answer is B. A is too small.", "B", 1),
+    *(("numeric_answer", rf"\boxed{{{x}}}", "5", 0) for x in (r"5\,\pi", r"-\,5", "5k", r"\text{at least } 5")),
+    *(
+        ("numeric_answer", x, "5", 0)
+        for x in (r"-\boxed{5}", r"\boxed{5}\sqrt{3}", r"\boxed{5} or 4", r"It is -\(5\).")
+    ),
+    *(("numeric_answer", f"It is {x}.", "5", 0) for x in ("$4$ or $5$", "4, or maybe 5", "between 4 and 5", "3:5")),
+    *(("numeric_answer", x, "5", 1) for x in ("Answer - 5", "| Total | 5 |", "__5__", r"\boxed{5 \mbox{ apples}}")),
+    ("math_answer", r"\boxed{52_9}", "52_8", 0),
+    ("math_answer", r"\boxed{5 \text{ million}}", "5", 0),
+    ("math_answer", r"\boxed{x^2+3x=0}", "0", 0),
+    ("math_answer", r"\boxed{\{2,4\}}", "(2,4)", 0),
+    ("math_answer", r"The answer is $\frac13$, or maybe $\frac12$.", r"\frac12", 0),
+    ("math_answer", r"\boxed{3√13}", r"3\sqrt{13}", 1),
     ("multiple_choice", "The correct answer is:\n\n**B) Venus**", "B", 1),
     ("multiple_choice", "**Answer**: B", "B", 1),
     ("multiple_choice", "Answer:\nB", "B", 1),

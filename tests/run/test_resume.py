@@ -232,6 +232,18 @@ def test_a_process_with_only_flat_groups_or_none_does_not_hang(train):
     assert any(line["groups_sampled"] == 3 for line in tiny.lines("two/metrics.jsonl"))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_two_processes_equal_one_in_a_cold_start_and_in_episodes(train):
+    shutil.copy(tiny.FIXTURES / "format-3/mine.py", "mine.py")
+    sets = "rollout.environment=mine.py:Game", "rollout.max_turns=2", "rollout.stop=[e, t]", "rollout.tool_processes=1"
+    sets += "rollout.max_new_tokens=48", "train.steps=2", "train.learning_rate=1e-3"
+    sets += ("sft={data: rows.jsonl, completion: answer, batch_size: 13}",)
+    train("one", *sets)
+    torchrun("two", *sets)
+    assert_same_updates("one", "two")
+    assert tiny.lines("two/metrics.jsonl")[0]["episodes/turns"] > 1
+
+
 def test_a_mistaken_folder_points_to_the_run_that_was_meant(cli, train):
     train("runs/mine", "train.steps=1", "eval.limit=0")
     meant = str(Path("runs/mine"))

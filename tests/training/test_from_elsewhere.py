@@ -1,5 +1,6 @@
 """Checkpoints, adapters and templates that other tools made, against stock transformers and PEFT."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -252,6 +253,9 @@ def test_a_partly_4_bit_checkpoint_keeps_its_16_bit_layers(cli, family, kept):
     assert_same_model(policy, stock)
     assert len(policy.spec.unquantised) == 3
     assert read_spec(skeleton(transformers.AutoConfig.from_pretrained("base"))).unquantised == policy.spec.unquantised
+    older = transformers.AutoConfig.from_pretrained("base")
+    older.quantization_config["llm_int8_skip_modules"] = [kept.replace("model.language_model", "language_model.model")]
+    assert read_spec(skeleton(older)).unquantised == policy.spec.unquantised
     cli("train", "recipe.yaml", "--out", "run", sets=QUICK)
     for export in ("adapter", "merged"):
         assert "policy 0.00" in cli("export", "run", "--format", export, "--out", export).out
@@ -295,3 +299,15 @@ def test_plan_names_the_path_and_what_the_family_is_known_for(cli, family, path)
     printed = cli("plan", "recipe.yaml", "--json", sets=["model.name=base", "runtime.dtype=float16"])
     assert json.loads(printed.out)["path"] == path
     assert ("overflow in float16" in printed.err, "in 4 bits" in printed.err) == (path == "fast", family == "qwen3_5")
+
+
+def test_a_broken_kernel_of_another_package_is_not_the_reference_of_the_checks(monkeypatch):
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
+
+    @functools.wraps(stock.torch_chunk_gated_delta_rule)
+    def broken(*_, **__):
+        raise RuntimeError("no kernel image is available")
+
+    monkeypatch.setattr(stock, "torch_chunk_gated_delta_rule", broken)
+    assert tiny.policy(tiny.model("qwen3_5_text")).paths.shared_prompts
+    assert stock.torch_chunk_gated_delta_rule is broken
