@@ -9,13 +9,13 @@ from grpo_lite.data.tasks import room_of
 _OPERATIONS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 
 
-def find_room(name: str) -> int:
+def find_room(guest: int) -> int:
     """Finds a guest's room.
 
     Args:
-        name: The guest.
+        guest: Their number.
     """
-    return room_of(name)
+    return room_of(guest)
 
 
 def calculate(expression: str) -> str:

@@ -55,34 +55,38 @@ def countdown() -> list[dict[str, Any]]:
     return list(rows.values())
 
 
-_GUESTS = (*_NAMES, "Kim", "Leo", "Mia", "Noah", "Omar", "Pia", "Ravi", "Sara", "Tom", "Uma", "Vera", "Will")
+_GUESTS = range(10, 100)
 _VISITS = (
-    "{guest} wants to visit {host}. Which room should {guest} go to?",
-    "{guest} has a parcel for {host}. To which room should {guest} take it?",
-    "{host} has invited {guest} over. Which room should {guest} go to?",
-    "{guest} is looking for {host}. At which room should {guest} knock?",
+    "Guest {guest} wants to visit guest {host}. Which room is that?",
+    "Guest {guest} has a parcel for guest {host}. To which room does it go?",
+    "Guest {guest} is looking for guest {host}. At which room should they knock?",
 )
 
 
-def room_of(name: str) -> int:
-    if name not in _GUESTS:
+def room_of(guest: int) -> int:
+    if guest not in _GUESTS:
         raise ValueError("no such guest")
-    return 100 + (_GUESTS.index(name) * 379 + 112) % 900
+    return 100 + (guest * 379 + 112) % 900
+
+
+def _visits(count: int, seed: int) -> list[tuple[str, int, int]]:
+    """Each as its question, the visitor and the host."""
+    rng, pairs = random.Random(seed), list(itertools.permutations(_GUESTS, 2))
+    drawn = (_pick(rng, pairs) for _ in range(count))
+    return [(_pick(rng, _VISITS).format(guest=guest, host=host), guest, host) for guest, host in drawn]
 
 
 def rooms() -> list[dict[str, Any]]:
     """Demonstrations of the tool `find_room`. Each looks up either of its two people, so they teach how, not whom."""
-    rng, rows = random.Random(1), []
-    for at in range(64):
-        guest = _pick(rng, _GUESTS)
-        host = _pick(rng, [name for name in _GUESTS if name != guest])
-        name = (guest, host)[at % 2]
-        call = {"type": "function", "function": {"name": "find_room", "arguments": {"name": name}}}
+    rows = []
+    for at, (question, *people) in enumerate(_visits(64, seed=1)):
+        guest = people[at % 2]
+        call = {"type": "function", "function": {"name": "find_room", "arguments": {"guest": guest}}}
         messages = [
-            {"role": "user", "content": _pick(rng, _VISITS).format(guest=guest, host=host)},
+            {"role": "user", "content": question},
             {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "name": "find_room", "content": str(room_of(name))},
-            {"role": "assistant", "content": f"Room {room_of(name)}."},
+            {"role": "tool", "name": "find_room", "content": str(room_of(guest))},
+            {"role": "assistant", "content": f"Room {room_of(guest)}."},
         ]
         rows.append({"messages": messages})
     return rows
@@ -90,11 +94,7 @@ def rooms() -> list[dict[str, Any]]:
 
 def visits() -> list[dict[str, Any]]:
     """Two people, and the room of one of them. It is not in the question: the tool `find_room` has it."""
-    rng = random.Random(0)
-    return [
-        {"question": _pick(rng, _VISITS).format(guest=guest, host=host), "answer": str(room_of(host))}
-        for guest, host in itertools.permutations(_GUESTS, 2)
-    ]
+    return [{"question": question, "answer": str(room_of(host))} for question, _, host in _visits(600, seed=0)]
 
 
 TASKS: dict[str, Callable[[], list[dict[str, Any]]]] = {
