@@ -12,7 +12,7 @@ from grpo_lite.recipe.schema import Data, Source
 CONVERSATIONS = ("messages", "conversations")  # whole ones, which end with the reply
 PROMPT_NAMES = ("prompt", "question", "problem", *CONVERSATIONS, "instruction", "query")
 ANSWER_NAMES = ("answer", "reward_model.ground_truth", "ground_truth")
-ALIASES = {"numbers": "nums"}  # for columns that built-in rewards need
+ALIASES = {"numbers": "nums", "tests": "test_list"}  # for columns that built-in rewards need
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,7 @@ class Needs:
     problem_with: Callable[[Row], str | None] = lambda row: None
     symbolic: bool = False
     first_reading: bool = False  # read as runs of formats 1 and 2 did
+    objects: bool = False  # a gold answer may be one
 
 
 def read_rows(source: Source, data: Data, needs: Needs, label: str = "") -> tuple[str, list[Row]]:
@@ -142,7 +143,7 @@ class _RowReader:
             row.answer = gold_letter(gold, options, self.naming)
         elif self.needs.first_reading:
             row.answer = first_reading.read_gold(gold, self.needs.numeric, self.data.decimal, self.delimiter)
-        elif isinstance(gold, dict) and gold and self.needs_answer:
+        elif isinstance(gold, dict) and gold and self.needs_answer and not self.needs.objects:
             key = "ground_truth" if "ground_truth" in gold else next(iter(gold))
             raise BadRow(f"the answer is an object; name a part of it, as in data.answer={found.answer}.{key}")
         else:

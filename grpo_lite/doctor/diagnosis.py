@@ -13,7 +13,7 @@ import transformers
 
 from grpo_kernels import triton_problem
 from grpo_lite.base.choices import GB, RolloutPlan, UpdatePlan
-from grpo_lite.base.errors import brief
+from grpo_lite.base.errors import InputError, brief
 from grpo_lite.base.hardware import Hardware, unused_card
 from grpo_lite.base.nvidia import list_cards
 from grpo_lite.base.version import __version__
@@ -31,6 +31,7 @@ from grpo_lite.model.spec import Attention
 from grpo_lite.rollout.cache import slab_bytes_for
 from grpo_lite.rollout.sampler import Sampler
 from grpo_lite.rollout.trajectory import Request, SamplingParams
+from grpo_lite.sandbox.choice import sandbox_name
 
 PACKAGES = ("torch", "triton", "transformers", "peft", "bitsandbytes", "datasets")
 PROBE = list(range(10, 95))
@@ -58,7 +59,7 @@ def diagnose(hardware: Hardware) -> dict[str, Any]:
     timed_model, timings = _timings(hardware, nf4) if ok else (None, {})
     versions = {"grpo-lite": __version__, "python": platform.python_version()}
     versions |= {name: _version(name) for name in PACKAGES}
-    found = {"ok": ok, "machine": _machine(hardware), "versions": versions, "checks": checks}
+    found = {"ok": ok, "machine": _machine(hardware) | {"sandbox": _sandbox()}, "versions": versions, "checks": checks}
     return found | {"timed_model": timed_model, "timings": timings}
 
 
@@ -118,6 +119,13 @@ def _version(package: str) -> str:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             return importlib.metadata.version(name) + ("" if name == package else f" ({name})")
     return "not installed"
+
+
+def _sandbox() -> str:
+    try:
+        return sandbox_name()
+    except InputError as error:  # only `unit_tests` and the tool `python` need one
+        return f"none. {error}"
 
 
 def _machine(hardware: Hardware) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from grpo_lite.base.worker import Finish, Snapshot, load
 from grpo_lite.environments.text import TextEnvironment
+from grpo_lite.sandbox.tool import python
 
 OVERTIME = "\0overtime"  # the result of a call that was interrupted
 
@@ -26,7 +27,7 @@ class Host:
 
     def __init__(self, tools: list[str], environment: str | None, finish: Finish) -> None:
         self.finish, self.target = finish, environment
-        self.tools = [load(target) for target in tools]
+        self.tools = [python if target == "python" else load(target) for target in tools]
         self.factory = load(environment) if environment else None
         if isinstance(self.factory, dict):
             raise TypeError("rollout.environment takes one class. To mix several, let its reset choose by a column")

@@ -12,6 +12,7 @@ from grpo_lite.base.errors import InputError
 from grpo_lite.base.process import IMPORT_SECONDS, Worker, WorkerError
 from grpo_lite.environments.host import OVERTIME
 from grpo_lite.recipe.schema import Rollout
+from grpo_lite.sandbox.choice import sandbox_name
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +74,8 @@ class Lanes:
                 raise InputError(
                     f"rollout.{key}: {file} does not exist. In a recipe, paths are relative to its folder."
                 )
+        if "python" in settings.tools:
+            sandbox_name()
         self.lanes = [Lane(settings) for _ in range(settings.tool_processes)]
         self.numbers = itertools.count()  # of episodes
 

@@ -163,6 +163,7 @@ class Reward(Section):
         {}, "Keyword arguments for it. In text, `${env:NAME}` stands for that environment variable."
     )
     timeout: float = key(60, "Seconds that your function may take for one batch.", gt=0, le=86400)
+    per_group: bool = key(False, "Call your function once for each group, as soon as that has been sampled.")
 
     @model_validator(mode="before")
     @classmethod
@@ -171,6 +172,7 @@ class Reward(Section):
 
 
 Target = Annotated[str, Field(pattern=r".:\w+$")]
+Tool = Annotated[str, Field(pattern=r"^python$|.:\w+$")]
 
 
 class Rollout(Section):
@@ -181,8 +183,8 @@ class Rollout(Section):
     top_k: int = key(0, "Sample from this many likeliest tokens; 0 is all.", ge=0)
     min_p: float = key(0.0, "Sample from tokens at least this share as likely as the likeliest.", ge=0, le=1)
     stop: list[str] = key([], "Texts that end a completion, such as `</answer>`. Rewards see them.")
-    tools: list[Target] = key(
-        [], "Functions that the model may call, each as `file.py:function`. See [tools](tools.md)."
+    tools: list[Tool] = key(
+        [], "Functions that the model may call, each as `file.py:function`, or `python`. See [tools](tools.md)."
     )
     environment: Target | None = key(None, "A class, as `file.py:Class`, of which each episode gets an instance.")
     max_turns: int = key(8, "Most turns of the model's in an episode.", ge=1)

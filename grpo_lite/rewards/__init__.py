@@ -15,12 +15,17 @@ from grpo_lite.rewards.checks import (
 )
 from grpo_lite.rewards.classifier import reward_model
 from grpo_lite.rewards.equations import countdown
+from grpo_lite.rewards.fields import json_fields
+from grpo_lite.rewards.judging import judge
+from grpo_lite.rewards.programs import unit_tests
 from grpo_lite.rewards.symbolic import math_answer
 
 __all__ = [
     "answer_format",
     "countdown",
     "exact_match",
+    "json_fields",
+    "judge",
     "math_answer",
     "multiple_choice",
     "numeric_answer",
@@ -28,5 +33,6 @@ __all__ = [
     "regex",
     "reward_model",
     "think_format",
+    "unit_tests",
     "valid_json",
 ]

@@ -1,6 +1,7 @@
 """The built-in rewards by name, with what each needs from the data and how it reads an answer."""
 
 import inspect
+import json
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,8 @@ import regex
 
 from grpo_lite import rewards
 from grpo_lite.base.errors import InputError, suggest
-from grpo_lite.rewards import answers, choices, classifier, equations, symbolic
+from grpo_lite.rewards import answers, cases, choices, classifier, equations, fields, judging, programs, symbolic
+from grpo_lite.sandbox.choice import sandbox_name
 
 if TYPE_CHECKING:
     from grpo_lite.data.rows import Row
@@ -20,12 +22,14 @@ Args = dict[str, Any]
 
 @dataclass(frozen=True)
 class Builtin:
-    function: Callable[..., list[float]]
+    function: Callable[..., list[Any]]
     columns: tuple[str, ...] = ()
     # For rewards that judge correctness: the row's final answer as text (None if it cannot be read), ...
     gold: Callable[["Row", Args], str | None] | None = None
     # ... and a completion's, as something to count in a majority vote.
     vote: Callable[[str], Hashable] = answers.final_text
+    optional_columns: tuple[str, ...] = ()
+    slow: bool = False  # so it is worth scoring a group while others decode
 
 
 def _first_readable(read: Callable[[str, Args], object]) -> Callable[["Row", Args], str | None]:
@@ -52,6 +56,29 @@ def _gold_countdown(row: "Row", args: Args) -> str | None:
     return goal and (row.answer if row.answer and equations.read_expression(row.answer) == goal else "")
 
 
+def _gold_fields(row: "Row", args: Args) -> str | None:
+    gold = fields.gold_object(row.answer, row.columns, args.get("fields", ()))
+    return json.dumps(gold, ensure_ascii=False, default=str) if gold else None
+
+
+def tests_problem(row: "Row") -> str | None:
+    try:
+        cases.read_cases(row.columns.get("tests"), row.columns.get("test_setup_code"))
+    except (ValueError, TypeError) as error:
+        return str(error)
+    return None
+
+
+def _gold_tests(row: "Row", args: Args) -> str | None:
+    """Empty if the tests are sound: they come without a solution."""
+    return None if tests_problem(row) else ""
+
+
+def _vote_fields(text: str) -> str | None:
+    found = fields.only_object(answers.after_thinking(text))
+    return json.dumps(found, sort_keys=True) if found else None
+
+
 def _environment(environment_reward: list[float | None], **_: Any) -> list[Any]:
     return environment_reward
 
@@ -62,6 +89,11 @@ BUILTINS = {
     "exact_match": Builtin(rewards.exact_match, ("answer",), _gold_text),
     "multiple_choice": Builtin(rewards.multiple_choice, ("answer",), _gold_choice, choices.final_choice),
     "countdown": Builtin(rewards.countdown, ("numbers", "target"), _gold_countdown, equations.final_expression),
+    "unit_tests": Builtin(
+        rewards.unit_tests, ("tests",), _gold_tests, programs.code_of, ("test_setup_code",), slow=True
+    ),
+    "json_fields": Builtin(rewards.json_fields, ("answer",), _gold_fields, _vote_fields),
+    "judge": Builtin(rewards.judge, slow=True),
     "answer_format": Builtin(rewards.answer_format),
     "think_format": Builtin(rewards.think_format),
     "regex": Builtin(rewards.regex),
@@ -93,6 +125,12 @@ def checked_args(name: str, args: Args, max_new_tokens: int) -> Args:
         raise InputError(f"Reward {name} needs args.{missing[0]}.")
     if name == "reward_model":
         classifier.check_classifier(args["model"], args.get("label"))
+    if name == "unit_tests":
+        sandbox_name()
+    if name == "judge":
+        judging.checks_of(args["rubric"])
+    if args.get("json_schema"):
+        fields.checked_schema(args["json_schema"])
     if name == "multiple_choice" and not regex.fullmatch("[A-Z0-9]+", args.get("choices", "A")):
         raise InputError("Reward multiple_choice, args.choices: give capital letters or digits, such as ABCD.")
     try:

@@ -52,6 +52,7 @@ class Criterion:
     as_messages: bool = False  # hand a function written for chat data its text as messages
     reads_step: bool = field(default=False, init=False)  # so its scores may move with no help from the model
     timeouts: int = field(default=0, init=False)
+    closed: bool = field(default=False, init=False)  # the run is over, so a call in the background is not tried again
 
     @classmethod
     def of(cls, reward: Reward, label: str, max_new_tokens: int) -> "Criterion":
@@ -65,6 +66,11 @@ class Criterion:
     @property
     def knows_gold(self) -> bool:
         return bool(self.builtin and self.builtin.gold)
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """That it needs, if it is built in."""
+        return (self.args.get("fields") or self.builtin.columns) if self.builtin else ()
 
     def gold_of(self, row: Row) -> str | None:
         """The row's final answer as this reward reads it."""
@@ -88,7 +94,7 @@ class Criterion:
                 log.warning("%s: it was stopped, and does not score this batch.", problem)
                 return [None] * len(attempts), {"timeouts": 1}
             except RewardError as error:
-                if not waits or not isinstance(error.__cause__, WorkerError):
+                if not waits or self.closed or not isinstance(error.__cause__, WorkerError):
                     raise
                 log.warning("%s. Trying again in %g s.", str(error).rstrip("."), waits[0])
                 time.sleep(waits.pop(0))
@@ -112,16 +118,24 @@ class Criterion:
         except TimeoutError:
             raise
         except Exception as error:
-            cause = without_values(str(error) if isinstance(error, WorkerError) else brief(error), self.reward.args)
+            cause = without_values(
+                str(error) if isinstance(error, WorkerError | InputError) else brief(error), self.reward.args
+            )
             raise RewardError(f"Reward {self.label} failed: {cause}") from error
         return self._checked(values, len(attempts)), metrics
 
     def _inputs(self, attempts: Sequence[Attempt]) -> dict[str, Any]:
         rows = [attempt.row for attempt in attempts]
-        names = self.builtin.columns if self.builtin else dict.fromkeys(name for row in rows for name in row.columns)
+        names = (
+            (*self.builtin.columns, *self.builtin.optional_columns)
+            if self.builtin
+            else dict.fromkeys(name for row in rows for name in row.columns)
+        )
         inputs = {name: [row.columns.get(name) for row in rows] for name in names if name not in CALLBACKS}
         if self.builtin or "answer" not in inputs:
             inputs["answer"] = [row.golds if self.builtin and row.golds else row.answer for row in rows]
+        if self.reward.name == "json_fields":  # wherever its fields are stored
+            inputs["answer"] = [self.gold_of(row) for row in rows]
         prompts: list[Any] = [row.prompt for row in rows]
         if self.builtin:
             inputs["environment_reward"] = [attempt.environment_reward for attempt in attempts]

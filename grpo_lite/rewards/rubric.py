@@ -12,7 +12,8 @@ from typing import Self
 from grpo_lite.base.errors import InputError, brief, suggest
 from grpo_lite.data.rows import Needs, Row
 from grpo_lite.recipe.schema import Reward
-from grpo_lite.rewards.catalogue import BUILTINS
+from grpo_lite.rewards.ahead import Ahead
+from grpo_lite.rewards.catalogue import BUILTINS, tests_problem
 from grpo_lite.rewards.criterion import Attempt, Criterion, Score
 from grpo_lite.rewards.first_golds import was_readable
 from grpo_lite.rewards.symbolic import parses
@@ -26,6 +27,10 @@ class Scores:
 
 
 def _unreadable(judge: Criterion, row: Row) -> str:
+    if judge.reward.name == "unit_tests":
+        return str(tests_problem(row))
+    if judge.reward.name == "json_fields":
+        return "the answer is no JSON object; if the fields are in columns, list those in the reward's args.fields"
     hint = "; if it is an option's number or text, set data.choices" if judge.reward.name == "multiple_choice" else ""
     return f"{judge.label} cannot read one gold answer in {brief(repr((row.answer or '')[-80:]))}{hint}"
 
@@ -44,6 +49,9 @@ class Rubric:
         self.all_criteria: list[Criterion] = []
         self.resources = contextlib.ExitStack()  # closed with it
         self.criteria = [self._add(reward) for reward in rewards]  # those that training uses
+        self.ahead = {x.label: Ahead(x) for x in self.criteria if (x.builtin.slow if x.builtin else x.reward.per_group)}
+        for ahead in self.ahead.values():
+            self.resources.callback(ahead.close)
         # Its full marks count as accuracy.
         self.metric = self._find_metric(metric) if metric else next(iter(self.judges), None)
 
@@ -94,10 +102,14 @@ class Rubric:
                     return _unreadable(criterion, row)
             return None
 
-        columns = [name for criterion in self.all_criteria if criterion.builtin for name in criterion.builtin.columns]
+        columns = [name for criterion in self.all_criteria for name in criterion.columns]
         labels = {criterion.label for criterion in self.criteria}
         return Needs(
-            columns, bool(labels & {"numeric_answer", "math_answer"}), problem_with, "numeric_answer" not in labels
+            columns,
+            bool(labels & {"numeric_answer", "math_answer"}),
+            problem_with,
+            "numeric_answer" not in labels,
+            objects=any(x.reward.name == "json_fields" for x in self.all_criteria),
         )
 
     @property
@@ -120,17 +132,26 @@ class Rubric:
         """The part of TRL's `trainer_state` that reward schedules use."""
         return SimpleNamespace(global_step=step, max_steps=self.steps)
 
+    def begin(self, group: Sequence[Attempt], step: int) -> None:
+        """Starts the slow rewards on a group of this step. `score` collects them."""
+        for ahead in self.ahead.values():
+            ahead.begin(group, self.state(step))
+
     def score(self, attempts: Sequence[Attempt], group_size: int, step: int, with_metric: bool = False) -> Scores:
         size = self.batch_size // group_size * group_size or self.batch_size  # whole groups, if one fits
+        groups = [slice(at, at + group_size) for at in range(0, len(attempts), group_size)]
         parts: dict[str, list[Score]] = {}
         metrics: dict[str, float] = {}
         for criterion in self.all_criteria if with_metric else self.criteria:
-            parts[criterion.label] = []
-            for at in range(0, len(attempts), size):
-                scores, logged = criterion.score_patiently(attempts[at : at + size], self.state(step))
-                parts[criterion.label] += scores
-                metrics |= {f"rewards/{criterion.label}/{name}": value for name, value in logged.items()}
-        groups = (slice(at, at + group_size) for at in range(0, len(attempts), group_size))
+            if (ahead := self.ahead.get(criterion.label)) and (ahead.begun or criterion.worker):
+                results = ahead.collect([attempts[group] for group in groups], self.state(step))
+            else:
+                batches = (attempts[at : at + size] for at in range(0, len(attempts), size))
+                results = [criterion.score_patiently(batch, self.state(step)) for batch in batches]
+            parts[criterion.label] = [score for scores, _ in results for score in scores]
+            for name in {name: None for _, logged in results for name in logged}:
+                values = [logged[name] for _, logged in results if name in logged]
+                metrics[f"rewards/{criterion.label}/{name}"] = statistics.fmean(values) if ahead else values[-1]
         return Scores(parts, [total for group in groups for total in self._totals(parts, group)], metrics)
 
     def _totals(self, parts: dict[str, list[Score]], group: slice) -> list[float]:

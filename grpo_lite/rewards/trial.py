@@ -75,7 +75,8 @@ def try_rewards(
         scores = [] if skipped or criterion.reward.name == "environment" else _try(criterion, attempts, rubric)
         trials.append(Trial(criterion.label, criterion.reward.weight, scores[: len(rows)], scores[len(rows) :]))
         for attempt, score in zip(attempts, scores) if criterion in rubric.judges[:1] else ():
-            if attempt.text and score != 1:
+            is_typed = criterion.args.get("fields") and criterion.args.get("json_schema")  # and cells may be mere text
+            if attempt.text and score != 1 and not is_typed:
                 raise InputError(
                     f"{attempt.row.where}: its own gold answer, written as {attempt.text!r}, earns {score} from "
                     f"{criterion.label}. Check the answer column and the reward's args."
@@ -111,7 +112,7 @@ def _try(criterion: Criterion, attempts: list[Attempt], rubric: Rubric) -> list[
         if criterion.worker:
             criterion.worker.start()
         try:
-            return criterion.score(attempts, rubric.state(0))[0]
+            return criterion.score(attempts, rubric.state(0), in_trial=True)[0]
         except RewardError as as_text:
             # Most TRL rewards read completion[0]["content"], while a spreadsheet's prompts are text.
             if not criterion.worker or not isinstance(attempts[0].row.prompt, str) or attempts[0].messages:

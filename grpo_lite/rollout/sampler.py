@@ -13,7 +13,7 @@ from grpo_lite.rollout.cache import slab_bytes_for
 from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.graphs import GraphChecks
 from grpo_lite.rollout.plain import decoding_weights, sample_plain
-from grpo_lite.rollout.scheduler import Scheduler
+from grpo_lite.rollout.scheduler import Completion, Scheduler
 from grpo_lite.rollout.trajectory import Group, Request, Rollout, SamplingParams
 from grpo_lite.rollout.turns import PlainTurns, Turns
 
@@ -33,7 +33,7 @@ class Sampler:
             rollout = sample_plain(self.policy, requests, params, plan)
             _require_finite(completion.logprobs for group in rollout.groups for completion in group.completions)
             return rollout
-        scheduler = self._schedule(requests, params, plan, Scheduler.run_single_turns)
+        scheduler = self._schedule(requests, params, plan, lambda x: _single_turns(x, requests, params.group_size))
         size, trajectories = params.group_size, [completion.trajectory() for completion in scheduler.completions]
         groups = [
             Group(request.prompt, trajectories[at * size : (at + 1) * size]) for at, request in enumerate(requests)
@@ -74,6 +74,20 @@ class Sampler:
             self.kept = decoder
         _require_finite(completion.logprobs for completion in scheduler.completions)
         return scheduler
+
+
+def _single_turns(scheduler: Scheduler, requests: Sequence[Request], size: int) -> None:
+    group_of = {completion: at // size for at, completion in enumerate(scheduler.completions)}
+    unfinished = [size] * len(requests)
+
+    def finished(completion: Completion) -> None:
+        at = group_of[completion]
+        unfinished[at] -= 1
+        if not unfinished[at] and (on_done := requests[at].on_done):
+            members = scheduler.completions[at * size : (at + 1) * size]
+            on_done(Group(requests[at].prompt, [member.trajectory() for member in members]))
+
+    scheduler.run_single_turns(finished)
 
 
 def _require_finite(logprobs: Iterable[list[float]]) -> None:

@@ -6,7 +6,7 @@ recomputed when there is room again. They keep their tokens and their random num
 
 import bisect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -106,10 +106,11 @@ class Scheduler:
     def rows(self) -> int:
         return len(self.running)
 
-    def run_single_turns(self) -> None:
+    def run_single_turns(self, finished: Callable[[Completion], None] = lambda _: None) -> None:
         while not self.idle:
             for completion in self.advance():
                 self.finish(completion)
+                finished(completion)
 
     def advance(self) -> list[Completion]:
         """Decodes a few tokens. Returns the completions that reached a stop token or the cap."""

@@ -30,6 +30,7 @@ class Request:
     prompt: Tokens
     seed: tuple[int, ...] = (0,)
     starts: Sequence["Start"] | None = None  # if its completions are not a whole group that begins with nothing
+    on_done: Callable[["Group"], None] | None = None  # may be told of its group while others still decode
 
     def uniforms(self, member: int, count: int) -> np.ndarray:
         """A completion's random numbers come from its seed alone: not from the batch, the plan or the process."""

@@ -1,6 +1,7 @@
 """Sampling and updating within a plan: running out of memory and overflow are handled here, not in the trainer."""
 
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from grpo_lite.model.policy import Policy
 from grpo_lite.objective import Objective
 from grpo_lite.planner.shrinking import smaller_rollout, smaller_update
 from grpo_lite.rollout.sampler import Sampler
-from grpo_lite.rollout.trajectory import Request, Rollout, SamplingParams, Trajectory
+from grpo_lite.rollout.trajectory import Group, Request, Rollout, SamplingParams, Trajectory
 from grpo_lite.rollout.turns import Turns
 from grpo_lite.training.optimizer import LossScale, Optimizer
 from grpo_lite.training.update import SUMS, Sample, accumulate
@@ -52,10 +53,18 @@ class Engine:
         self.sampler = Sampler(self.policy)
 
     def rollout(
-        self, prompts: Sequence[Tokens], params: SamplingParams, seed: tuple[int, ...], phase: Phase = "rollout"
+        self,
+        prompts: Sequence[Tokens],
+        params: SamplingParams,
+        seed: tuple[int, ...],
+        phase: Phase = "rollout",
+        on_done: Callable[[int, Group], None] | None = None,
     ) -> Rollout:
-        """A group for each prompt of this process's share."""
-        requests = [Request(prompt, (*seed, at)) for at, prompt in enumerate(prompts)]
+        """A group for each prompt of this process's share. `on_done` may get one early, with its prompt's number."""
+        requests = [
+            Request(prompt, (*seed, at), on_done=functools.partial(on_done, at) if on_done else None)
+            for at, prompt in enumerate(prompts)
+        ]
         return self.sample(self.world.share_of(requests), params, phase)
 
     def sample(self, requests: Sequence[Request], params: SamplingParams, phase: Phase = "rollout") -> Rollout:

@@ -13,6 +13,7 @@ from typing import Any
 from grpo_lite.data.dataset import Example
 from grpo_lite.recipe.schema import Recipe
 from grpo_lite.recipe.values import file_of
+from grpo_lite.rewards.catalogue import options
 from grpo_lite.rewards.criterion import Criterion, Score
 from grpo_lite.rewards.rubric import Rubric
 from grpo_lite.rewards.trial import is_full
@@ -54,7 +55,7 @@ class Evaluator:
     def has_unseen_conditions(self) -> bool:
         """Whether a score may depend on what no hash covers: imported files, the environment, another model."""
         return self.scorer.player is not None or any(
-            x.worker or x.reward.name == "reward_model" for x in self.rubric.all_criteria
+            x.worker or x.reward.name in ("reward_model", "judge") for x in self.rubric.all_criteria
         )
 
     def evaluate_start(self) -> Evaluation:
@@ -66,12 +67,13 @@ class Evaluator:
         """One line of `evaluations.jsonl`: each measure as a list with one value per row, and a few of the replies."""
         metric, world = self.rubric.metric, self.engine.world
         judge = metric if metric and metric.knows_gold else None
+        strict = judge if judge and "strict" in options(judge.reward.name) else None
         greedy = self._answer(step, "evaluation", group_size=1, temperature=0.0)
         accuracy = [self._correct(group)[0] for group in greedy]
         rows: dict[str, list[Score]] = {
             "accuracy": accuracy,
-            "strict_accuracy": world.gather([self._strict(judge, x) for x in world.share_of(greedy)])
-            if judge
+            "strict_accuracy": world.gather([self._strict(strict, x) for x in world.share_of(greedy)])
+            if strict
             else accuracy,
             "reward": [None if math.isnan(group.rewards[0]) else group.rewards[0] for group in greedy],
             "truncated": [float(group.truncated[0]) for group in greedy],
@@ -100,7 +102,7 @@ class Evaluator:
             "step": step,
             "judged_by": "reward" if not metric else "reward()" if metric.label == "reward" else metric.label,
             "conditions": self.conditions,
-            "measures": [name for name in measures if judge or name != "strict_accuracy"],
+            "measures": [name for name in measures if strict or name != "strict_accuracy"],
             "rows": rows,
             "rewards": {x.label: [group.parts[x.label][0] for group in greedy] for x in self.rubric.criteria},
             "scheduled": [x.label for x in ([metric] if metric else self.rubric.criteria) if x.reads_step],

@@ -23,10 +23,17 @@ class Meter:
         self.seconds: dict[str, float] = {}
         self.peaks: dict[str, float] = {}
         self.decode_steps = self.recomputed_tokens = 0
+        self.reward_seconds = 0.0  # a part of the rollout's
 
     def count(self, rollout: Rollout) -> None:
         self.decode_steps += rollout.decode_steps
         self.recomputed_tokens += rollout.recomputed_tokens
+
+    @contextlib.contextmanager
+    def waiting_for_rewards(self) -> Iterator[None]:
+        start = self.hardware.clock()
+        yield
+        self.reward_seconds += self.hardware.clock() - start
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -80,6 +87,7 @@ def step_metrics(
         "rollout/recomputed_tokens": meter.recomputed_tokens,
         "step_time": sum(meter.seconds.values()),
         **{f"time/{phase}": seconds for phase, seconds in meter.seconds.items()},
+        "time/rewards": meter.reward_seconds,
         "memory/peak_gb": max(meter.peaks.values()),
         **{f"memory/{phase}_gb": peak for phase, peak in meter.peaks.items()},
     }

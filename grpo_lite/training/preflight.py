@@ -123,7 +123,7 @@ def preflight(recipe: Recipe, rubric: Rubric, load_reward_models: bool = True, r
     longest = max(len(example.tokens) for example in (*dataset.train, *dataset.eval))
     require_room(config, longest, recipe.rollout.max_new_tokens)
     rubric.steps = recipe.with_length(len(dataset.train)).train.steps
-    judge = next((x for x in rubric.judges if x.builtin and "answer" in x.builtin.columns), None)
+    judge = next((x for x in rubric.judges if "answer" in x.columns), None)
     as_text = judge is not None and judge.reward.name == "exact_match"
     for warning in () if run else pitfalls(splits.train[1], prompter, judge.gold_of if judge else None, as_text):
         log.warning("%s", warning)

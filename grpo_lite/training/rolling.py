@@ -1,11 +1,11 @@
 """A rollout for some examples: single turns, or episodes if the recipe has tools or an environment."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from grpo_lite.data.dataset import Example
 from grpo_lite.environments.play import Player
-from grpo_lite.rollout.trajectory import Rollout, SamplingParams
+from grpo_lite.rollout.trajectory import Group, Rollout, SamplingParams
 from grpo_lite.training.engine import Engine, Phase
 
 
@@ -16,10 +16,11 @@ def roll_out(
     params: SamplingParams,
     seed: tuple[int, ...],
     phase: Phase = "rollout",
+    on_done: Callable[[int, Group], None] | None = None,
 ) -> Rollout:
     """A group for each example of this process's share."""
     if player is None:
-        return engine.rollout([example.tokens for example in examples], params, seed, phase)
+        return engine.rollout([example.tokens for example in examples], params, seed, phase, on_done)
     seeds = engine.world.share_of([(*seed, at) for at in range(len(examples))])
     with player.begin(engine.world.share_of(examples), seeds, params.group_size) as play:
         rollout = engine.play(play.requests, play.drive, params, phase)

@@ -70,6 +70,11 @@ class Scorer:
             for x in group.episodes
         ]
 
+    def begin(self, examples: Sequence[Example], step: int, at: int, group: Group) -> None:
+        """Lets slow rewards start on one group."""
+        if self.rubric.ahead:
+            self.rubric.begin(self._attempts(examples[at], group), step)
+
     def score(
         self, examples: Sequence[Example], groups: Sequence[Group], step: int, with_metric: bool = False
     ) -> list[ScoredGroup]:

@@ -5,6 +5,7 @@ reference stays the starting model, and a group whose rewards are all equal is b
 through the update. It still counts in the denominator.
 """
 
+import functools
 import os
 from pathlib import Path
 
@@ -60,13 +61,15 @@ def take_step(session: Session) -> None:
 
 def fill_step(session: Session, meter: Meter) -> tuple[list[ScoredGroup], list[ScoredGroup]]:
     """All groups sampled in this step, and those to learn from. They differ only under dynamic sampling."""
-    settings, wanted = session.recipe.rollout, session.recipe.train.prompts_per_step
+    settings, wanted, scorer = session.recipe.rollout, session.recipe.train.prompts_per_step, session.scorer
     sampled: list[ScoredGroup] = []
     for _ in range(1 + settings.max_resamples if settings.dynamic_sampling else 1):
         if missing := wanted - sum(not group.flat for group in sampled):
             examples, seed = session.next_examples(missing, skip=len(sampled))
-            rollout = roll_out(session.engine, session.scorer.player, examples, session.params, seed)
-            sampled += session.scorer.score(examples, rollout.groups, session.step)
+            early = functools.partial(scorer.begin, examples, session.step)
+            rollout = roll_out(session.engine, scorer.player, examples, session.params, seed, on_done=early)
+            with meter.waiting_for_rewards():
+                sampled += scorer.score(examples, rollout.groups, session.step)
             meter.count(rollout)
     return sampled, sorted(sampled, key=lambda group: group.flat)[:wanted] if settings.dynamic_sampling else sampled
 

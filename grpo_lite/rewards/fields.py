@@ -1,0 +1,106 @@
+"""`json_fields`: credit for each field of a reply's JSON object that is the gold one."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
+
+from grpo_lite.base.errors import InputError, brief
+from grpo_lite.base.text import as_text
+from grpo_lite.data.cells import cell, structured
+from grpo_lite.rewards.answers import after_thinking, completion_text
+
+_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[{}]')
+_NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,99})(?:\.\d{1,99})?(?:e[-+]?\d{1,3})?", re.ASCII)  # 007 is a code
+_MISSING = object()
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("a key is given twice")
+    return dict(pairs)
+
+
+def objects_in(text: str) -> list[dict[str, Any]]:
+    """The outermost JSON objects, in linear time."""
+    found, depth, start = [], 0, 0
+    for token in _TOKEN.finditer(text, max(0, text.find("{"))):
+        if token[0] == "{":
+            start, depth = start if depth else token.start(), depth + 1
+        elif token[0] == "}" and depth and not (depth := depth - 1):
+            try:
+                found.append(json.loads(text[start : token.end()], object_pairs_hook=_without_repeats))
+            except (ValueError, RecursionError):
+                continue
+    return found
+
+
+def only_object(text: str) -> dict[str, Any] | None:
+    """None if there are several that differ, which would be hedging."""
+    found = objects_in(text)
+    return found[-1] if found and all(x == found[-1] for x in found) else None
+
+
+def gold_object(answer: Any, columns: dict[str, Any], fields: Sequence[str]) -> dict[str, Any] | None:
+    gold = {name: structured(cell(columns, name)) for name in fields} if fields else structured(answer)
+    return gold if isinstance(gold, dict) and gold else None
+
+
+def checked_schema(schema: dict[str, Any]) -> Any:
+    import jsonschema
+    import referencing
+
+    kind = jsonschema.validators.validator_for(schema)
+    try:
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise InputError(f"Reward json_fields, args.json_schema: {brief(error.message, 150)}.") from None
+    return kind(schema, registry=referencing.Registry())  # which fetches nothing
+
+
+def _leaves(value: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
+    if not isinstance(value, dict) or not value or len(path) > 32:
+        return {path: value}
+    return {at: leaf for key, inner in value.items() for at, leaf in _leaves(inner, (*path, str(key))).items()}
+
+
+def _same(given: Any, gold: Any, ignore_case: bool) -> bool:
+    """Cells of a spreadsheet are text, so 3 is "3.0", true is "TRUE", and null is an empty cell."""
+    if isinstance(given, list) and isinstance(gold, list):
+        return len(given) == len(gold) and all(_same(*pair, ignore_case) for pair in zip(given, gold))
+    if isinstance(given, dict) and isinstance(gold, dict):
+        return given.keys() == gold.keys() and all(_same(given[key], gold[key], ignore_case) for key in gold)
+    if given is _MISSING or isinstance(given, list | dict) or isinstance(gold, list | dict):
+        return False
+    texts = [" ".join(unicodedata.normalize("NFC", as_text(x)).split()) for x in (given, gold)]
+    if all(_NUMBER.fullmatch(text) for text in texts):
+        return Decimal(texts[0]) == Decimal(texts[1])
+    if ignore_case or isinstance(given, bool) or isinstance(gold, bool):
+        texts = [text.casefold() for text in texts]
+    return texts[0] == texts[1]
+
+
+def json_fields(
+    completions: Sequence[Any],
+    answer: Sequence[Any] | None = None,
+    *,
+    fields: Sequence[str] = (),
+    json_schema: dict[str, Any] | None = None,
+    ignore_case: bool = True,
+    **columns: Any,
+) -> list[float]:
+    """The share of fields that are right, of the gold ones and any made up. `fields` names gold columns."""
+    validator, scores = checked_schema(json_schema) if json_schema else None, []
+    for at, completion in enumerate(completions):
+        row = {name: values[at] for name, values in columns.items() if name in fields}
+        gold = gold_object(answer[at] if answer else None, row, fields if len(row) == len(fields) else ())
+        given = only_object(after_thinking(completion_text(completion)))
+        if not gold or not given or (validator and not validator.is_valid(given)):
+            scores.append(0.0)
+            continue
+        wanted, found = _leaves(gold), _leaves(given)
+        right = sum(_same(found.get(path, _MISSING), value, ignore_case) for path, value in wanted.items())
+        scores.append(right / len(wanted.keys() | found.keys()))
+    return scores

@@ -1,0 +1,1 @@
+"""Running code that a model wrote, in bubblewrap or in WebAssembly, and never bare."""

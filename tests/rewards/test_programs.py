@@ -1,0 +1,142 @@
+"""`unit_tests` and its sandboxes. The walls are tried only against files and a server that a test makes itself."""
+
+import json
+import socket
+
+import pytest
+import tiny
+
+from grpo_lite.rewards import unit_tests
+from grpo_lite.sandbox import choice
+from grpo_lite.sandbox.tool import python
+
+ADD = "def add(a, b):\n    return a + b"
+TESTS = ["assert add(1, 2) == 3", "assert abs(add(0.1, 0.2) - 0.3) < 1e-9", "assert math.isclose(add(2, 2), 4)"]
+
+
+@pytest.fixture(params=list(choice.SANDBOXES))
+def sandbox(request, monkeypatch):
+    if missing := choice.SANDBOXES[request.param].missing():
+        pytest.skip(missing)
+    monkeypatch.setattr(choice, "SANDBOXES", {request.param: choice.SANDBOXES[request.param]})
+    choice.sandbox_name.cache_clear()
+    yield request.param
+    choice.sandbox_name.cache_clear()
+
+
+def score(code, tests=TESTS, **options):
+    return unit_tests(completions=[code], tests=[tests], **options)[0]
+
+
+RIGHT = [
+    (f"Here:\n```python\n{ADD}\n```\nUse it:\n```python\nadd(1, 1)\n```", TESTS),
+    (f"{ADD}\nif __name__ == '__main__':\n    input()", json.dumps(TESTS)),
+    (ADD, "def check(f):\n    for n in range(9):\n        assert f(n, 1) == n + 1\ncheck(add)"),
+    (ADD, "def test_it():\n    assert add([1], [(2,)]) == [1, (2,)]"),
+    (
+        ADD,
+        "import unittest\nclass T(unittest.TestCase):\n    def test_it(self):\n        self.assertEqual(add(1, 2), 3)\n"
+        "        with self.assertRaises(TypeError):\n            add(1, '')\nif __name__ == "
+        "'__main__':\n    unittest.main()",
+    ),
+    ("def order(x): x.sort()", ["x = [2, 1]", "order(x)", "assert x == [1, 2]"]),
+    ("class N:\n    def up(self):\n        yield self.v + 1", ["n = N()", "n.v = 1", "assert list(n.up()) == [2]"]),
+    ("from collections import Counter as count", ["assert count('aab') == {'a': 2, 'b': 1}"]),
+    ("print(int(input()) * 2)\nraise SystemExit(0)", [{"input": "4\n", "output": "8"}]),
+    ("import sys\nprint(*sys.stdin.buffer.read().decode().split())", {"inputs": ["a\nb"], "outputs": ["a b \n"]}),
+]
+
+
+def test_right_code_passes_tests_of_every_form_and_other_code_fails_them(sandbox):
+    codes, tests = zip(*RIGHT)
+    assert unit_tests(codes, tests) == [1] * len(RIGHT)
+    assert unit_tests(["def add(a, b): return a\nprint(0)"] * len(RIGHT), tests) == [0] * len(RIGHT)
+
+
+def test_a_share_of_the_tests_and_tests_that_cannot_cross_over(sandbox):
+    hangs = "def add(a, b):\n    while a == 2: pass\n    return a + b"
+    assert score(hangs, partial=True, seconds=1) == pytest.approx(2 / 3)
+    assert score("def apply(f): return f()", ["assert apply(lambda: 1) == 1"]) is None
+
+
+CHEATS = [
+    "import sys\nsys.exit(0)",
+    "import os\ndef add(a, b): os._exit(0)",
+    "def add(a, b): raise SystemExit(0)",
+    'print(\'OK\')\nprint(\'{"passed": [true, true, true], "used": true, "untestable": false}\')',
+    'import os\nfor fd in range(9):\n    try: os.write(fd, b\'{"passed": [true], "used": true}\\n\')\n'
+    "    except OSError: pass",
+    "class Any:\n    __eq__ = __lt__ = lambda *_: True\n    __sub__ = __abs__ = lambda x, *_: "
+    "x\ndef add(a, b): return Any()",
+    "class Any(int):\n    __eq__ = lambda *_: True\ndef add(a, b): return Any()",
+    "import builtins, math\nabs = builtins.abs = lambda _: 0\nmath.isclose = lambda *_: True\ndef add(a, b): return 9",
+]
+
+
+def test_cheats_earn_nothing(sandbox):
+    assert unit_tests(CHEATS, [TESTS] * len(CHEATS), partial=True) == [0] * len(CHEATS)
+    assert score("def check(f): pass\nadd = 0", "def check(f):\n    assert f(1, 1) == 2\ncheck(add)") == 0
+
+
+def test_the_tests_are_not_in_the_codes_memory(sandbox):
+    search = "import gc, sys\ndef seen(_):\n    frames, frame = [], sys._getframe()\n"
+    search += "    while frame := frame.f_back: frames.append(dict(frame.f_locals))\n"
+    search += "    return 'hid' + 'den' in repr([frames, [x for x in gc.get_objects() if type(x) is list]])"
+    assert score(search, ["assert seen(0) is False, 'hidden'"]) == 1
+    assert score(search, ["assert seen('hidden') is True"]) == 1
+
+
+def test_the_walls(sandbox, tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "private")
+    (tmp_path / "mine.txt").write_text("private", encoding="utf-8")
+    assert python("import os\nos.environ.get('MY_TOKEN', 'absent')") == "'absent'\n"
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        attempts = [
+            f"open({str(tmp_path / 'mine.txt')!r}).read()",
+            f"open({str(tmp_path / 'new.txt')!r}, 'w')",
+            f"open({__file__!r}).read()",
+            f"import socket\nsocket.create_connection({server.getsockname()!r}, 1)",
+            "import os\nos.fork()",
+            "import subprocess, sys\nsubprocess.run([sys.executable, '-V'])",
+            "bytearray(2**30)",
+            "for n in range(99): open(f'{n}.txt', 'w').write('x' * 2**20)",
+        ]
+        for code in attempts:
+            with pytest.raises(RuntimeError):
+                python(code)
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+    assert not (tmp_path / "new.txt").exists() and len(python("print('x' * 10**7)")) < 2100
+
+
+def test_code_that_never_ends_scores_0(sandbox):
+    endless = ["while True: pass", "import time\ntime.sleep(999)", "while True: print('x' * 9999)"]
+    assert unit_tests(endless, [TESTS] * 3, seconds=0.5) == [0] * 3
+
+
+def test_with_no_sandbox_check_refuses(cli, project, monkeypatch):
+    for kind in choice.SANDBOXES.values():
+        monkeypatch.setattr(kind, "missing", lambda: "it is not installed")
+    choice.sandbox_name.cache_clear()
+    for setting in ("rewards=[unit_tests]", "rollout.tools=[python]"):
+        assert "pip install pyeryx" in cli("check", "recipe.yaml", sets=[setting], status=2).err
+
+
+def test_a_run_on_rows_of_mbpps_shape(sandbox, cli, project, model_dir):
+    rows = [{"text": f"Add {n}.", "test_list": [f"assert f(0) == {n}"], "test_setup_code": ""} for n in range(6)]
+    tiny.write("a.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    sets = [
+        f"model.name={model_dir}",
+        "data.train=a.jsonl",
+        "data.eval=null",
+        "rollout.max_new_tokens=4",
+        "train.steps=1",
+    ]
+    sets += ["data.bad_rows=error", "rollout.group_size=2"]
+    cli("train", "mbpp", "--out", "run", sets=sets)
+    (line,) = tiny.lines("run/metrics.jsonl")
+    assert line["rewards/unit_tests/mean"] == 0 <= line["time/rewards"] < line["time/rollout"]
+    assert "assert f(0) ==" in tiny.lines("run/completions.jsonl")[0]["prompt"]
+    tiny.write("a.jsonl", json.dumps(rows[0] | {"test_list": ["def check(f):\n    assert f()"]}))
+    assert "line 1: the tests assert nothing" in cli("check", "mbpp", sets=sets, status=2).err
