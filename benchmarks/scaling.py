@@ -11,11 +11,11 @@ import tracemalloc
 from pathlib import Path
 
 from grpo_lite import load_recipe, rewards
-from grpo_lite.rewards import symbolic
+from grpo_lite.rewards import programs, symbolic
 from grpo_lite.training.preflight import open_rubric, preflight
 
 PIECES = ["\\boxed{", "}", "<answer>", "</answer>", "<think>", "####", "#", "\n", " ", "1", ",", "/", ".", "-", "("]
-PIECES += ["\\frac{", "answer is ", "A", "=", "*", "^", "\\text{", "$", "B) ", " or ", "²"]
+PIECES += ["\\frac{", "answer is ", "A", "=", "*", "^", "\\text{", "$", "B) ", " or ", "²", "```", '"']
 
 
 def load(folder: Path, rows: int, suffix: str, trace: bool) -> float:
@@ -39,6 +39,8 @@ def parse(text: str) -> float:
         reward([text], ["1" if reward is rewards.numeric_answer else "A"])
     for reward in (rewards.answer_format, rewards.think_format, rewards.valid_json):
         reward([text])
+    rewards.json_fields([text], [{"a": 1}])
+    programs.code_of(text)
     symbolic._unmarked(text)
     rewards.countdown([text], [[1]], [1])
     return time.perf_counter() - start

@@ -58,10 +58,10 @@ def write_episodes(args: argparse.Namespace, folder: Path) -> dict:
     """Settings for episodes of three tool calls and an answer. A short cold start teaches them, for both sides."""
     rng, questions, conversations = random.Random(0), [], []
     for _ in range(48):
-        names = rng.sample(["Ava", "Ben", "Eli", "Fay", "Gus", "Kim", "Leo", "Mia", "Tom"], 3)
-        messages = [{"role": "user", "content": f"Which rooms are {names[0]}, {names[1]} and {names[2]} in?"}]
+        names = rng.sample(range(10, 100), 3)
+        messages = [{"role": "user", "content": f"Which rooms are guests {names[0]}, {names[1]} and {names[2]} in?"}]
         for name in names:
-            messages.append(call_message(f"I need the room of {name}.", [("find_room", {"name": name})]))
+            messages.append(call_message(f"I need the room of {name}.", [("find_room", {"guest": name})]))
             messages.append({"role": "tool", "name": "find_room", "content": str(find_room(name))})
         messages.append(call_message(", ".join(f"{name} is in {find_room(name)}" for name in names) + ".", []))
         questions.append(json.dumps({"question": messages[0]["content"]}))
