@@ -72,6 +72,7 @@ def _add_statements(cases: Cases, statements: list[ast.stmt]) -> None:
     statements = [x for x in statements if not ast.unparse(x).startswith(("unittest.main(", "pytest.main("))]
     nodes = [node for statement in statements for node in ast.walk(statement)]
     named = {node.id for node in nodes if isinstance(node, ast.Name)}
+    statements = [x for x in statements if _is_needed(x, named)]
     holders = (node.value for node in nodes if isinstance(node, ast.Attribute))
     cases.modules = {x.id for x in holders if isinstance(x, ast.Name)} & sys.stdlib_module_names
     checkers: set[str] = set()
@@ -92,3 +93,16 @@ def _add_statements(cases: Cases, statements: list[ast.stmt]) -> None:
 
 def _is_main_guard(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
+
+
+def _is_needed(statement: ast.stmt, named: set[str]) -> bool:
+    """The reply's names need no import. Of other packages, only one that is never used can be let pass."""
+    if not isinstance(statement, ast.Import | ast.ImportFrom):
+        return True
+    modules = [statement.module or ""] if isinstance(statement, ast.ImportFrom) else [x.name for x in statement.names]
+    if not (foreign := {module.partition(".")[0] for module in modules} - sys.stdlib_module_names):
+        return True
+    is_reply = isinstance(statement, ast.ImportFrom) and foreign == {"solution"} and not any(x.asname for x in statement.names)
+    if not is_reply and any((x.asname or x.name).partition(".")[0] in {*named, "*"} for x in statement.names):
+        raise ValueError(f"the tests use {min(foreign)}, and the sandbox has only the standard library")
+    return False

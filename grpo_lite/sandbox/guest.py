@@ -32,6 +32,10 @@ OPERATIONS: dict[str, Any] = {
 
 def encode(value: Any, refer: Callable[[Any], int]) -> Any:
     """As JSON. What is not plain data stays where it is, and `refer` gives it a number."""
+    if isinstance(value, int) and value.bit_length() > 4000:  # Python refuses to read very long decimals
+        return ["int", hex(value)]
+    if isinstance(value, range):
+        return ["range", [value.start, value.stop, value.step]]
     if value is None or isinstance(value, bool | int | float | str):
         return value
     for name, kind in CONTAINERS.items():
@@ -56,7 +60,8 @@ def decode(data: Any, resolve: Callable[[int], Any]) -> Any:
         return {decode(key, resolve): decode(item, resolve) for key, item in content}
     if kind in EXACT_NUMBERS:
         return getattr(__import__(EXACT_NUMBERS[kind]), kind)(content)
-    return bytes.fromhex(content) if kind == "bytes" else resolve(content)
+    readers: dict[str, Any] = {"bytes": bytes.fromhex, "int": lambda x: int(x, 16), "range": lambda x: range(*x)}
+    return readers.get(kind, resolve)(content)
 
 
 class Output(io.BytesIO):

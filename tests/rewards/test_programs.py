@@ -39,6 +39,8 @@ RIGHT = [
         "        with self.assertRaises(TypeError):\n            add(1, '')\nif __name__ == "
         "'__main__':\n    unittest.main()",
     ),
+    (ADD, "import pytest\nfrom solution import add\ndef test_it():\n    assert add(10**5000, 1) == 10**5000 + 1"),
+    ("def add(a, b): return sum(a) + b", ["assert add(range(4), 1) == 7"]),
     ("def order(x): x.sort()", ["x = [2, 1]", "order(x)", "assert x == [1, 2]"]),
     ("class N:\n    def up(self):\n        yield self.v + 1", ["n = N()", "n.v = 1", "assert list(n.up()) == [2]"]),
     ("from collections import Counter as count", ["assert count('aab') == {'a': 2, 'b': 1}"]),
@@ -57,6 +59,8 @@ def test_a_share_of_the_tests_and_tests_that_cannot_cross_over(sandbox):
     hangs = "def add(a, b):\n    while a == 2: pass\n    return a + b"
     assert score(hangs, partial=True, seconds=1) == pytest.approx(2 / 3)
     assert score("def apply(f): return f()", ["assert apply(lambda: 1) == 1"]) is None
+    with pytest.raises(ValueError, match="use numpy"):
+        score(ADD, "import numpy as np\nassert np.allclose(add(1, 1), 2)")
 
 
 CHEATS = [
