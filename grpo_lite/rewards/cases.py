@@ -102,7 +102,9 @@ def _is_needed(statement: ast.stmt, named: set[str]) -> bool:
     modules = [statement.module or ""] if isinstance(statement, ast.ImportFrom) else [x.name for x in statement.names]
     if not (foreign := {module.partition(".")[0] for module in modules} - sys.stdlib_module_names):
         return True
-    is_reply = isinstance(statement, ast.ImportFrom) and foreign == {"solution"} and not any(x.asname for x in statement.names)
+    is_reply = (
+        isinstance(statement, ast.ImportFrom) and foreign == {"solution"} and not any(x.asname for x in statement.names)
+    )
     if not is_reply and any((x.asname or x.name).partition(".")[0] in {*named, "*"} for x in statement.names):
         raise ValueError(f"the tests use {min(foreign)}, and the sandbox has only the standard library")
     return False

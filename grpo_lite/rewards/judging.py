@@ -71,7 +71,9 @@ class Judge:
             except openai.BadRequestError:  # not every endpoint takes these
                 text = self._ask(material)
         except (openai.OpenAIError, ValueError, AttributeError, TypeError, IndexError) as error:
-            said = f"status {error.status_code}: {error.body}" if isinstance(error, openai.APIStatusError) else repr(error)
+            said = (
+                f"status {error.status_code}: {error.body}" if isinstance(error, openai.APIStatusError) else repr(error)
+            )
             raise Unscored(brief(said.replace(self.key, "[key]"), 200)) from None
         verdict = only_object(after_thinking(text)) or {}
         if not all(isinstance(verdict.get(number), bool) for number in self.numbers):
