@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 import transformers
 
+from grpo_lite import load
 from grpo_lite.export import llama_cpp
-from grpo_lite.export.exporting import export_run
 from grpo_lite.export.proof import load_with_peft
 from grpo_lite.rewards import numeric_answer
 from grpo_lite.run.folder import RunFolder
@@ -43,7 +43,7 @@ def main(run: Path) -> None:
     print(f"trained policy: {trained:.0%} of {len(examples)} rows")
     for kind, original in (("adapter", False), ("merged", False), ("merged", True), ("gguf", False)):
         with tempfile.TemporaryDirectory() as scratch:
-            print(*export_run(run, out := Path(scratch, "out"), kind, original_base=original)[:-1], sep="\n")
+            out = load(run).export(Path(scratch, "out"), kind, base="original" if original else "dequantized")
             if kind == "adapter":
                 show(kind, stock_replies(load_with_peft(out, recipe, checked.config), out, chats, new_tokens))
             elif kind == "merged":

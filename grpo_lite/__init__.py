@@ -11,17 +11,35 @@ from grpo_lite.base.errors import InputError, RunError
 from grpo_lite.base.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from grpo_lite.api.checking import check
+    from grpo_lite.api.loaded import LoadedModel, load
+    from grpo_lite.api.planning import plan
+    from grpo_lite.api.training import train
     from grpo_lite.environments.text import TextEnvironment
     from grpo_lite.recipe import Recipe, load_recipe
-    from grpo_lite.training.trainer import train
 
-__all__ = ["InputError", "Recipe", "RunError", "TextEnvironment", "load_recipe", "train"]
+__all__ = [
+    "InputError",
+    "LoadedModel",
+    "Recipe",
+    "RunError",
+    "TextEnvironment",
+    "check",
+    "load",
+    "load_recipe",
+    "plan",
+    "train",
+]
 
 _HOMES = {
+    "LoadedModel": "api.loaded",
     "Recipe": "recipe",
     "TextEnvironment": "environments.text",
+    "check": "api.checking",
+    "load": "api.loaded",
     "load_recipe": "recipe",
-    "train": "training.trainer",
+    "plan": "api.planning",
+    "train": "api.training",
 }
 
 

@@ -8,11 +8,18 @@ from collections.abc import Iterable
 DEBUG_HINT = "Set GRPO_LITE_DEBUG=1 for the traceback; add `grpo-lite doctor` to a bug report."
 
 
-class InputError(ValueError):
+class Explained(BaseException):
+    """Its message says all, so a notebook shows it without a traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self), *getattr(self, "__notes__", ())]
+
+
+class InputError(ValueError, Explained):
     """Bad input. The message names the cause and the fix; the command exits with status 2."""
 
 
-class RunError(RuntimeError):
+class RunError(RuntimeError, Explained):
     """A failure while running. The command exits with status 1."""
 
 

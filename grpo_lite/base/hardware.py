@@ -26,6 +26,18 @@ CONTEXT_GROWTH = int(0.1 * 2**30)  # kernels and graphs are loaded into it as th
 _M_MMAP_THRESHOLD = -3  # mallopt's number for it
 
 
+_capped: set[torch.device] = set()
+
+
+def hand_back_cards() -> None:
+    """For a program that goes on, such as a notebook: lifts the cap, and frees what is no longer in use."""
+    gc.collect()
+    while _capped:
+        torch.cuda.set_per_process_memory_fraction(1.0, _capped.pop())
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
 @functools.cache
 def _has_glibc() -> bool:
     return platform.libc_ver()[0] == "glibc"
@@ -68,12 +80,9 @@ class Hardware:
             held = torch.cuda.memory_reserved(self.device)  # a reward model's, or a notebook's own
             cap = held + max(budget - self.context, 0)
             torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total), self.device)
+            _capped.add(self.device)
         elif _has_glibc() and planned > 0.6 * budget:
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**19)
-
-    def lift_cap(self) -> None:
-        if self.cuda:
-            torch.cuda.set_per_process_memory_fraction(1.0, self.device)
 
     def release(self, collect: bool = False) -> None:
         """Hands freed memory back, so that one phase's blocks do not fragment the next one's."""

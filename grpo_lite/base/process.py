@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from grpo_lite.base.errors import RunError
+from grpo_lite.base.functions import pack
 from grpo_lite.base.guard import start_guarded, stop_guarded
 
 IMPORT_SECONDS = 300
@@ -35,7 +36,7 @@ class Worker:
 
     def __init__(self, target: str, preload: str = "", kind: str = "reward") -> None:
         """`kind` is a key of `worker.CALLERS`."""
-        self.arguments = target, preload, kind
+        self.target, self.arguments = pack(target), (preload, kind)
         self.process: subprocess.Popen[bytes] | None = None
         self.replies: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
 
@@ -45,15 +46,19 @@ class Worker:
             self.process = start_guarded(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             self.replies = queue.SimpleQueue()
             threading.Thread(target=_relay, args=(self.process.stdout, self.replies), daemon=True).start()
+            self._send(self.target)
             self._receive(timeout)
 
     def call(self, kwargs: dict[str, Any], timeout: float) -> Reply:
         self.start()
+        self._send(kwargs)
+        return self._receive(timeout)
+
+    def _send(self, value: Any) -> None:
         assert self.process and self.process.stdin
         with contextlib.suppress(OSError):  # if it has died, `_receive` says so
-            self.process.stdin.write(pickle.dumps(kwargs))
+            self.process.stdin.write(pickle.dumps(value))
             self.process.stdin.flush()
-        return self._receive(timeout)
 
     def _receive(self, timeout: float) -> Reply:
         assert self.process

@@ -1,8 +1,9 @@
-"""A line now and then during work that may take long. Quick work says nothing."""
+"""Progress of work that may take long. Quick work says nothing."""
 
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 log = logging.getLogger(__name__)
@@ -20,3 +21,28 @@ def with_progress(items: Iterable[T], activity: str, total: int, each: int = 1) 
             log.info("%s: %s of %s rows", activity, f"{done * each:,}", f"{total:,}")
             due = time.monotonic() + SECONDS
         yield item
+
+
+@dataclass
+class Progress:
+    """How far the model is with a phase. The work only counts; a display reads this from a thread of its own."""
+
+    phase: str = ""
+    total: int = 0  # completions
+    done: int = 0
+    tokens: int = 0
+    began: float = 0.0
+    on_tokens: Callable[[Sequence[int]], None] | None = None  # gets a completion so far, to stream it
+
+    def begin(self, phase: str, total: int) -> None:
+        self.phase, self.total, self.done, self.tokens, self.began = phase, total, 0, 0, time.monotonic()
+
+    def end(self) -> None:
+        self.phase = ""
+
+    def in_words(self) -> str:
+        seconds = time.monotonic() - self.began
+        if self.phase == "scoring":
+            return f"scoring {self.total} completions, {seconds:.0f} s so far"
+        rate = self.tokens / max(seconds, 1e-3)
+        return f"{self.phase}: {self.done} of {self.total} completions, {rate:,.0f} tokens a second"

@@ -17,7 +17,10 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import cloudpickle
+
 from grpo_lite.base.errors import brief, suggest
+from grpo_lite.base.functions import Packed
 from grpo_lite.base.process import Reply
 from grpo_lite.base.streams import forgiving_output
 
@@ -59,8 +62,13 @@ def _module(home: str) -> ModuleType:
     return importlib.import_module(home)
 
 
-def load(target: str) -> Callable[..., Any]:
-    """`file.py:name` or `module:name`."""
+def load(target: str | Packed) -> Callable[..., Any]:
+    """`file.py:name`, `module:name`, or the object itself."""
+    if isinstance(target, Packed):
+        sys.path[:0] = [folder for folder in target.search_path if folder not in sys.path]
+        unpacked = pickle.loads(target.pickled)
+        _USERS_FILES.update([unpacked.__code__.co_filename] if hasattr(unpacked, "__code__") else [])
+        return unpacked
     home, _, name = target.rpartition(":")
     module = _module(home)
     if not callable(function := getattr(module, name, None)):
@@ -73,22 +81,24 @@ def load(target: str) -> Callable[..., Any]:
 class Snapshot:
     """An environment on its way to a reward's process. What cannot be pickled, such as a socket, is left out."""
 
-    target: str  # that made it
+    target: str | None  # that made it, if it has to be imported
     kind: bytes
     attributes: dict[str, bytes]
 
     @classmethod
-    def of(cls, instance: Any, target: str) -> "Snapshot":
+    def of(cls, instance: Any, target: str | Packed) -> "Snapshot":
         attributes, kind = {}, pickle.dumps(SimpleNamespace)
+        dumps: Any = cloudpickle.dumps if isinstance(target, Packed) else pickle.dumps
         with contextlib.suppress(Exception):
-            kind = pickle.dumps(type(instance))
+            kind = dumps(type(instance))
         for name in (*getattr(instance, "__dict__", ()), *getattr(instance, "__slots__", ())):
             with contextlib.suppress(Exception):
-                attributes[name] = pickle.dumps(getattr(instance, name))
-        return cls(target, kind, attributes)
+                attributes[name] = dumps(getattr(instance, name))
+        return cls(target if isinstance(target, str) else None, kind, attributes)
 
     def restore(self) -> Any:
-        load(self.target)
+        if self.target:
+            load(self.target)
         kind = pickle.loads(self.kind)
         instance = kind.__new__(kind)
         for name, value in self.attributes.items():
@@ -153,17 +163,17 @@ def _call_directly(function: Callable[..., Any], arguments: dict[str, Any], fini
 CALLERS = {"reward": _call_reward, "rows": _call_on_rows, "direct": _call_directly}
 
 
-def main(target: str, preload: str, kind: str) -> None:
+def main(preload: str, kind: str) -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what the function prints must not land among the replies
     sys.stdout.reconfigure(line_buffering=True, errors="replace")  # type: ignore[union-attr]
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     with forgiving_output():
-        _serve(target, preload, kind, requests, replies)
+        _serve(pickle.load(requests), preload, kind, requests, replies)
 
 
-def _serve(target: str, preload: str, kind: str, requests: Any, replies: Any) -> None:
+def _serve(target: str | Packed, preload: str, kind: str, requests: Any, replies: Any) -> None:
     def send(reply: Reply) -> None:
         replies.write(pickle.dumps(reply))
         replies.flush()

@@ -5,7 +5,7 @@ import sys
 
 from grpo_lite.base.errors import InputError, explain
 from grpo_lite.cli.commands import app
-from grpo_lite.cli.output import fail, set_up_output
+from grpo_lite.display.output import fail, set_up_output
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import enum
 import json
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +11,8 @@ import typer
 from grpo_lite.base.errors import InputError, suggest
 from grpo_lite.base.streams import forgiving_output
 from grpo_lite.base.version import __version__
-from grpo_lite.cli.output import out as stdout
-from grpo_lite.cli.output import say, table
+from grpo_lite.display.output import out as stdout
+from grpo_lite.display.output import say, table
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -25,7 +26,11 @@ Overrides = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Checkpoint = Annotated[str | None, typer.Option(help="last, best or a step. Default: the finished adapter.")]
+Temperature = Annotated[float, typer.Option(min=0, help="0 is greedy.")]
+Seed = Annotated[int, typer.Option(min=0, help="For sampling.")]
+AsBase = Annotated[bool, typer.Option("--base", help="Use the model that the run began with.")]
 
+View = enum.StrEnum("View", ["best", "worst", "group", "unsolved", "fixed", "broken"])
 Format = enum.StrEnum("Format", ["adapter", "merged", "gguf"])
 Base = enum.StrEnum("Base", ["dequantized", "original"])
 Quantize = enum.StrEnum("Quantize", ["q4_k_m"])
@@ -53,21 +58,12 @@ def train(
     overrides: Overrides = None,
 ) -> None:
     """Train an adapter."""
-    from grpo_lite.recipe import load_recipe
-    from grpo_lite.run.folder import RunFolder, default_folder
-
-    loaded = load_recipe(recipe, overrides)
-    if out is None:
-        out = Path(recipe) if resume and RunFolder(Path(recipe)).is_run else default_folder(Path(recipe).stem, resume)
-
-    from grpo_lite.cli.display import Display
+    from grpo_lite.api import training
     from grpo_lite.run.signals import Interrupted
-    from grpo_lite.training import trainer
 
     with forgiving_output():  # the run folder is the result, so a terminal or pipe that closes must not stop the run
         try:
-            with Display() as display:
-                trainer.train(loaded, out, resume=resume, _watcher=display)
+            training.train(recipe, out, resume=resume, overrides=overrides)
         except Interrupted as stop:
             say(stop, "yellow")
             raise typer.Exit(128 + stop.signal) from None
@@ -80,18 +76,15 @@ def plan(recipe: RecipeName, as_json: AsJson = False, overrides: Overrides = Non
 
     loaded = load_recipe(recipe, overrides)
 
-    from grpo_lite.cli.views import show_plan
-    from grpo_lite.model.source import load_config
-    from grpo_lite.planner.advice import advice, require_fit, warn_of_caveats
-    from grpo_lite.planner.for_recipe import hardware_to_plan_for, plan_recipe
+    from grpo_lite.api import planning
+    from grpo_lite.display.views import show_plan
+    from grpo_lite.planner.advice import require_fit
 
-    hardware = hardware_to_plan_for(loaded)
-    made = plan_recipe(loaded, load_config(loaded.model.name, loaded.model.revision), hardware)
+    made, hardware = planning.predict(loaded)
     if as_json:
-        print(json.dumps(made.as_json() | {"advice": [] if made.fits else advice(made)}, indent=2))
+        print(json.dumps(planning.as_json(made), indent=2))
     else:
         show_plan(made, hardware, stdout)
-    warn_of_caveats(made)
     require_fit(made)
 
 
@@ -103,10 +96,9 @@ def check(
     overrides: Overrides = None,
 ) -> None:
     """Validate the data and try each reward, without loading weights."""
-    from grpo_lite.cli.checking import run_check
-    from grpo_lite.recipe import load_recipe
+    from grpo_lite.api import checking
 
-    run_check(load_recipe(recipe, overrides), rows, sample)
+    checking.check(recipe, sample=sample, rows=rows, overrides=overrides)
 
 
 @app.command("eval")
@@ -118,12 +110,10 @@ def evaluate(
     overrides: Overrides = None,
 ) -> None:
     """Measure held-out accuracy; for a run, before and after training."""
-    from grpo_lite.cli.views import show_scores
-    from grpo_lite.training import inference
+    from grpo_lite.api.loaded import LoadedModel
+    from grpo_lite.display.views import show_scores
 
-    overrides = [*(overrides or ()), *[f"eval.samples={samples}"] * (samples is not None)]
-    with inference.open_saved_policy(run_or_recipe, overrides, checkpoint) as saved:
-        scores = inference.evaluate_saved_policy(saved)
+    scores = LoadedModel(run_or_recipe, checkpoint, overrides).evaluate(samples=samples)
     if as_json:
         print(json.dumps(scores, indent=2))
     else:
@@ -133,21 +123,109 @@ def evaluate(
 @app.command()
 def generate(
     run_or_recipe: RunOrRecipe,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Gets the recipe's system prompt and template.")],
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="Gets the recipe's system prompt and template.")
+    ] = None,
+    file: Annotated[Path | None, typer.Option(help="Answer each row of this data file, and print JSON lines.")] = None,
     checkpoint: Checkpoint = None,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
-    seed: Annotated[int, typer.Option(min=0, help="For sampling.")] = 0,
+    temperature: Temperature = 0.0,
+    seed: Seed = 0,
+    base: AsBase = False,
     overrides: Overrides = None,
 ) -> None:
-    """Answer a prompt with the trained (or base) model."""
-    from grpo_lite.training import inference
+    """Answer a prompt, or a file of them, with the trained (or base) model."""
+    if (prompt is None) == (file is None):
+        raise InputError("Give either a prompt or --file FILE.")
 
-    with inference.open_saved_policy(run_or_recipe, overrides or (), checkpoint) as saved:
-        reply = inference.generate(saved, prompt, temperature, seed)
+    from grpo_lite.api.loaded import LoadedModel
+
+    with LoadedModel(run_or_recipe, checkpoint, overrides) as model:
+        if file:
+            for line in model._answer_file(file, temperature, seed, base):
+                print(json.dumps(line), flush=True)
+            return
+        reply = model.generate(str(prompt), temperature=temperature, seed=seed, base=base)
     if stdout.is_terminal:
         say(reply, console=stdout)
     else:
         print(reply)
+
+
+@app.command()
+def chat(
+    run_or_recipe: RunOrRecipe,
+    checkpoint: Checkpoint = None,
+    temperature: Temperature = 0.0,
+    seed: Seed = 0,
+    base: AsBase = False,
+    overrides: Overrides = None,
+) -> None:
+    """Talk to the trained model, and switch to the base model and back."""
+    from grpo_lite.api.loaded import LoadedModel
+    from grpo_lite.cli.chatting import Chat
+
+    with LoadedModel(run_or_recipe, checkpoint, overrides) as model:
+        Chat(model._open(), temperature, seed, base).run()
+
+
+@app.command()
+def inspect(
+    run: Run,
+    views: Annotated[list[View] | None, typer.Option("--view", help="Show only this; repeatable.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="Items in each view.")] = 3,
+    step: Annotated[str | None, typer.Option(metavar="N or N-M", help="Only these steps.")] = None,
+    group: Annotated[int | None, typer.Option(min=1, help="Only this group of each step.")] = None,
+    search: Annotated[str | None, typer.Option(help="Only where the prompt, gold or completion has this text.")] = None,
+    reward: Annotated[str | None, typer.Option(help="Rank by this reward, and not by the total.")] = None,
+    truncated: Annotated[
+        bool | None, typer.Option("--truncated/--finished", help="Only those that hit the cap, or did not.")
+    ] = None,
+    full: Annotated[bool, typer.Option("--full", help="Do not shorten long texts.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Read a run's completions: the best and worst, a whole group, what was never solved, fixed or broken."""
+    from grpo_lite.display.runs import show_inspection
+    from grpo_lite.run.folder import RunFolder
+    from grpo_lite.run.inspection import Filters, inspect_run
+
+    filters = Filters(limit, _steps(step) if step else None, group, search, reward, truncated)
+    found = inspect_run(RunFolder(run), filters, [view.value for view in views or View])
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        show_inspection(found, full)
+
+
+def _steps(text: str) -> range:
+    match = re.fullmatch(r"(\d+)(?:-(\d+))?", text.strip())
+    if not match or not (steps := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        raise InputError(f"--step {text}: give a step or a range, such as 20 or 10-20.")
+    return steps
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN RUN...", help="The others are set against the first.")],
+    out: Annotated[Path | None, typer.Option(help="Also write an HTML page, with more curves.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set runs side by side: settings that differ, curves, and the paired difference on held-out rows."""
+    from grpo_lite.display.runs import show_comparison
+    from grpo_lite.run.comparison import compare_runs
+    from grpo_lite.run.folder import RunFolder
+
+    if out and (out.suffix not in (".html", ".htm") or not out.absolute().parent.is_dir()):
+        raise InputError(f"--out {out}: give a file that ends in .html, in a folder that exists.")
+    result = compare_runs([RunFolder(run) for run in runs])
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        show_comparison(result)
+    if out:
+        from grpo_lite.run.report import write_comparison
+
+        write_comparison(result, out)
+        say(f"Wrote {out}")
 
 
 @app.command()
@@ -178,20 +256,14 @@ def export(
     overrides: Overrides = None,
 ) -> None:
     """Export a run for inference, and compare the result with the trained model."""
-    from grpo_lite.export.exporting import export_run
+    from grpo_lite.api.loaded import LoadedModel
+    from grpo_lite.run.folder import RunFolder
 
-    for line in export_run(
-        run,
-        out,
-        kind.value,
-        checkpoint,
-        base == Base.original,
-        dtype.value,
-        force,
-        overrides or (),
-        quantize.value if quantize else None,
-    ):
-        say(line, console=stdout)
+    RunFolder(run).info()
+    model = LoadedModel(run, checkpoint, overrides)
+    model.export(
+        out, kind.value, base=base.value, dtype=dtype.value, quantize=quantize.value if quantize else None, force=force
+    )
 
 
 @app.command()

@@ -6,7 +6,7 @@ from typing import Any
 
 from grpo_lite.base.hardware import pick_hardware
 from grpo_lite.checks.timings import describe
-from grpo_lite.cli.output import out, say, table
+from grpo_lite.display.output import out, say, table
 from grpo_lite.doctor.benchmark import run_benchmark
 from grpo_lite.doctor.diagnosis import diagnose
 from grpo_lite.doctor.shapes import shape_config

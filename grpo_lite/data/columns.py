@@ -26,7 +26,14 @@ class Columns:
     aliases: dict[str, str]
 
 
-def find_columns(records: Records, source: Source, data: Data, needed: Sequence[str], first_reading: bool) -> Columns:
+def find_columns(
+    records: Records,
+    source: Source,
+    data: Data,
+    needed: Sequence[str],
+    first_reading: bool,
+    gold_may_lack: bool = False,
+) -> Columns:
     names = {name: plain_name(name) for name in {name: None for _, row in records.rows for name in row}}
     samples = [{names[name]: value for name, value in row.items()} | row for _, row in records.rows[:1000]]
 
@@ -54,6 +61,8 @@ def find_columns(records: Records, source: Source, data: Data, needed: Sequence[
 
     answer, named = None, source.answer or data.answer
     usual = [*ANSWER_NAMES, "output"] if alpaca else ANSWER_NAMES
+    if named and gold_may_lack and not has(named):
+        named = None
     if named or has("answer") or ("answer" in needed and (any(map(has, usual)) or not drops_reply)):
         answer = find([named] if named else usual, "Set data.answer to the right one.")
 

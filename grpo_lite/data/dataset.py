@@ -150,7 +150,7 @@ def _labels(sources: Sequence[Source]) -> list[str]:
     """Short, and with no folder of this machine in them. One source needs none."""
     labels: list[str] = []
     for source in sources if len(sources) > 1 else ():
-        name = source.task or source.hub or Path(str(source.path)).name
+        name = source.task or source.hub or Path(source.path or "rows").name
         name += f" ({detail})" if (detail := source.sheet or source.name) else ""
         labels.append(name if name not in labels else f"{name} #{len(labels) + 1}")
     return labels or [""]

@@ -12,7 +12,7 @@ BATCH, SECONDS = 1000, 600
 
 
 def apply_map(records: Records, target: str) -> None:
-    if not Path(file := target.rpartition(":")[0]).is_file():
+    if (file := target.rpartition(":")[0]).endswith(".py") and not Path(file).is_file():
         raise InputError(f"data.map: {file} does not exist. In a recipe, paths are relative to its folder.")
     rows, records.rows = records.rows, []
     try:

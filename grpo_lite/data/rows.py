@@ -68,6 +68,7 @@ class Needs:
     symbolic: bool = False
     first_reading: bool = False  # read as runs of formats 1 and 2 did
     objects: bool = False  # a gold answer may be one
+    gold_may_lack: bool = False  # even if the recipe names its column
 
 
 def read_rows(source: Source, data: Data, needs: Needs, label: str = "") -> tuple[str, list[Row]]:
@@ -95,7 +96,9 @@ def read_rows(source: Source, data: Data, needs: Needs, label: str = "") -> tupl
 class _RowReader:
     def __init__(self, records: Records, source: Source, data: Data, needs: Needs) -> None:
         self.data, self.needs, self.delimiter = data, needs, records.delimiter
-        self.found: Columns = find_columns(records, source, data, needs.columns, needs.first_reading)
+        self.found: Columns = find_columns(
+            records, source, data, needs.columns, needs.first_reading, needs.gold_may_lack
+        )
         self.all_plain = all(name == plain for name, plain in self.found.names.items()) and not self.found.aliases
         self.has_variables = (
             bool({"tools", "chat_template_kwargs"} & {*self.found.names.values()}) and not needs.first_reading

@@ -1,5 +1,6 @@
 """Opening a data source of any kind."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from grpo_lite.data.sheets import read_sheet
 from grpo_lite.data.tables import Layout
 from grpo_lite.data.tasks import TASKS
 from grpo_lite.recipe.schema import Data, Source
+from grpo_lite.recipe.tables import Table
 
 
 def read_source(source: Source, data: Data, first_reading: bool = False) -> Records:
@@ -24,6 +26,8 @@ def read_source(source: Source, data: Data, first_reading: bool = False) -> Reco
         return _numbered(f"the {source.task} task", TASKS[source.task]())
     if source.hub:
         return _from_dataset(f"{source.hub} ({source.split or 'train'})", _from_hub(source), first_reading)
+    if source.rows:
+        return _from_table(source, data)
     path = Path(str(source.path))
     if files.is_saved_dataset(path):
         return _from_dataset(str(path), _from_folder(path, source.split), first_reading)
@@ -37,6 +41,19 @@ def read_source(source: Source, data: Data, first_reading: bool = False) -> Reco
         whole.delimiter = ";" if whole.delimiter == ";" else part.delimiter
         _check_size(path, len(whole.rows), size)
     return whole
+
+
+def _from_table(source: Source, data: Data) -> Records:
+    assert source.rows
+    if not isinstance(source.rows, Table):
+        raise InputError(f"rows is '{source.rows}', and should be the data itself. For a file, use path.")
+    try:
+        raw, name = source.rows.read(), Path("the data given in Python")
+    except OSError as error:
+        raise InputError(f"The run's copy of its data is missing: {error.filename}. Give the data again.") from error
+    if source.rows.endswith(".parquet"):
+        return _from_parquet(raw, name, False)
+    return _numbered(str(name), map(json.loads, raw.splitlines()))
 
 
 def _from_file(raw: bytes, kind: str, path: Path, source: Source, data: Data, first_reading: bool) -> Records:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from grpo_lite.base.choices import GB
-from grpo_lite.base.hardware import Hardware
+from grpo_lite.base.hardware import Hardware, hand_back_cards
 from grpo_lite.checks.timings import milliseconds, time_decode_step
 from grpo_lite.model.source import skeleton
 from grpo_lite.objective import Objective
@@ -97,7 +97,7 @@ def run_benchmark(config: Any, plan: Plan, hardware: Hardware, steps: int = 2) -
         step_ms, _ = time_decode_step(engine.policy, _params(plan), engine.choices.rollout)
     finally:
         phases.close()
-        hardware.lift_cap()
+        hand_back_cards()
     for row in phases.rows:
         row["predicted_gb"] = (plan.tensors(row["phase"]) + plan.allowance) / GB
     return {

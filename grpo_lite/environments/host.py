@@ -9,11 +9,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from grpo_lite.base.functions import Packed
 from grpo_lite.base.worker import Finish, Snapshot, load
 from grpo_lite.environments.text import TextEnvironment
 from grpo_lite.sandbox.tool import python
 
 OVERTIME = "\0overtime"  # the result of a call that was interrupted
+
+
+@dataclass(frozen=True)
+class Targets:
+    tools: list[str | Packed]
+    environment: str | Packed | None
 
 
 @dataclass
@@ -25,10 +32,10 @@ class _Live:
 class Host:
     """`Worker` calls `serve` with the name of one of these methods."""
 
-    def __init__(self, tools: list[str], environment: str | None, finish: Finish) -> None:
-        self.finish, self.target = finish, environment
-        self.tools = [python if target == "python" else load(target) for target in tools]
-        self.factory = load(environment) if environment else None
+    def __init__(self, targets: Targets, finish: Finish) -> None:
+        self.finish, self.target = finish, targets.environment
+        self.tools = [python if target == "python" else load(target) for target in targets.tools]
+        self.factory = load(self.target) if self.target else None
         if isinstance(self.factory, dict):
             raise TypeError("rollout.environment takes one class. To mix several, let its reset choose by a column")
         self.live: dict[int, _Live] = {}
@@ -99,7 +106,7 @@ class Host:
         try:
             if scored and not isinstance(environment, TextEnvironment) and hasattr(environment, "get_reward"):
                 reward = self.finish(environment.get_reward())
-            kept = Snapshot.of(environment, str(self.target)) if scored and snapshot else None
+            kept = Snapshot.of(environment, self.target) if scored and snapshot and self.target else None
             return None if reward is None else _number(reward, "get_reward"), kept
         finally:
             self.ended.append(environment) if scored and snapshot else self._release(environment)
@@ -180,11 +187,11 @@ def _interrupted_after(seconds: float | None) -> Iterator[None]:
 _hosts: list[Host] = []
 
 
-def serve(
-    finish: Finish, tools: list[str], environment: str | None, method: str, arguments: dict, seconds: float | None
-) -> Any:
+def serve(finish: Finish, targets: Targets | None, method: str, arguments: dict, seconds: float | None) -> Any:
+    """`targets` come until a call has succeeded."""
     if not _hosts:
-        _hosts.append(Host(tools, environment, finish))
+        assert targets
+        _hosts.append(Host(targets, finish))
     try:
         with _interrupted_after(seconds):
             return getattr(_hosts[0], method)(**arguments)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from grpo_lite.base.errors import InputError
+from grpo_lite.base.functions import pack
 from grpo_lite.base.process import IMPORT_SECONDS, Worker, WorkerError
-from grpo_lite.environments.host import OVERTIME
+from grpo_lite.environments.host import OVERTIME, Targets
 from grpo_lite.recipe.schema import Rollout
 from grpo_lite.sandbox.choice import sandbox_name
 
@@ -23,8 +24,9 @@ TO_YIELD = 2  # seconds between interrupting an environment's call and killing i
 class Lane:
     """A process, and the thread that waits for it."""
 
-    def __init__(self, settings: Rollout) -> None:
-        self.settings = settings
+    def __init__(self, settings: Rollout, targets: Targets) -> None:
+        self.settings, self.targets = settings, targets
+        self.loaded_in: int | None = None  # the life of the process that has loaded them
         self.worker, self.thread = Worker("grpo_lite.environments.host:serve", kind="direct"), ThreadPoolExecutor(1)
         self.life = 0  # of the process. The environments of an earlier one are gone.
 
@@ -45,9 +47,11 @@ class Lane:
     def _call(
         self, method: str, arguments: dict[str, Any], timeout: float, interrupt_after: float | None = None
     ) -> Any:
-        request = {"tools": self.settings.tools, "environment": self.settings.environment, "method": method}
+        request = {"targets": None if self.loaded_in == self.life else self.targets, "method": method}
         try:
-            return self.worker.call(request | {"arguments": arguments, "seconds": interrupt_after}, timeout).value
+            reply = self.worker.call(request | {"arguments": arguments, "seconds": interrupt_after}, timeout)
+            self.loaded_in = self.life
+            return reply.value
         finally:
             self.life += self.worker.process is None
 
@@ -76,7 +80,8 @@ class Lanes:
                 )
         if "python" in settings.tools:
             sandbox_name()
-        self.lanes = [Lane(settings) for _ in range(settings.tool_processes)]
+        targets = Targets(list(map(pack, settings.tools)), settings.environment and pack(settings.environment))
+        self.lanes = [Lane(settings, targets) for _ in range(settings.tool_processes)]
         self.numbers = itertools.count()  # of episodes
 
     def __enter__(self) -> Self:

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from grpo_lite.base.errors import InputError
+from grpo_lite.base.errors import InputError, suggest
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.export import gguf_files, llama_cpp, loopback, ollama, proof
 from grpo_lite.export.card import base_reference, write_card
@@ -30,7 +29,7 @@ from grpo_lite.run import model_files
 from grpo_lite.run.files import digest, to_json
 from grpo_lite.run.folder import MANIFEST, RunFolder
 from grpo_lite.run.moved import require_paths
-from grpo_lite.training.inference import SavedPolicy, open_run
+from grpo_lite.training.inference import SavedPolicy
 from grpo_lite.training.preflight import read_model_files
 
 log = logging.getLogger(__name__)
@@ -44,6 +43,12 @@ POLICY_KEYS = (
     "data.chat",
     "data.chat_template_kwargs",
 )
+CHOICES = {
+    "format": ("adapter", "merged", "gguf"),
+    "base": ("dequantized", "original"),
+    "dtype": ("auto", "float16", "bfloat16"),
+    "quantize": ("q4_k_m",),
+}
 # Mean log-prob gaps that each format's rounding can explain.
 ROUNDING = {"adapter": 0.002, torch.float16: 0.01, torch.bfloat16: 0.05, "llama.cpp": 0.03}
 
@@ -67,26 +72,26 @@ class _Job:
         return Merge(read_model(model.name, model.revision), lora, spec.alpha / spec.rank, *formats)
 
 
-def export_run(
-    run: Path,
-    out: Path,
-    kind: str = "adapter",
-    checkpoint: str | None = None,
-    original_base: bool = False,
-    dtype: str = "auto",
-    force: bool = False,
-    overrides: Sequence[str] = (),
-    quantize: str | None = None,
-) -> list[str]:
-    """Returns the lines to show the user."""
-    if (original_base and kind == "adapter") or (dtype != "auto" and kind != "merged"):
-        raise InputError("--base is for --format merged and gguf, and --dtype for merged. Leave it out.")
-    if quantize and kind != "gguf":
-        raise InputError("--quantize is for --format gguf. Add that.")
-    if quantize and not llama_cpp.find_quantizer():
-        raise InputError("--quantize needs llama.cpp's llama-quantize on the PATH. Install llama.cpp, or leave it out.")
-    with open_run(RunFolder(run), overrides, checkpoint) as saved:
-        return _export(saved, out, kind, original_base, dtype, force, checkpoint == "best", quantize)
+@dataclass(frozen=True)
+class Options:
+    format: str = "adapter"
+    base: str = "dequantized"
+    dtype: str = "auto"
+    quantize: str | None = None
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        for name, known in CHOICES.items():
+            if (value := getattr(self, name)) not in known and value is not None:
+                raise InputError(f"There is no {name} '{value}'. {suggest(str(value), known)}")
+        if (self.base == "original" and self.format == "adapter") or (self.dtype != "auto" and self.format != "merged"):
+            raise InputError("--base is for --format merged and gguf, and --dtype for merged. Leave it out.")
+        if self.quantize and self.format != "gguf":
+            raise InputError("--quantize is for --format gguf. Add that.")
+        if self.quantize and not llama_cpp.find_quantizer():
+            raise InputError(
+                "--quantize needs llama.cpp's llama-quantize on the PATH. Install llama.cpp, or leave it out."
+            )
 
 
 def _require_same_models(recipe: Recipe, folder: RunFolder) -> None:
@@ -108,16 +113,10 @@ def _require_same_policy(recipe: Recipe, recorded: Recipe) -> None:
         )
 
 
-def _export(
-    saved: SavedPolicy,
-    out: Path,
-    kind: str,
-    original_base: bool,
-    dtype: str,
-    force: bool,
-    picked_best: bool,
-    quantize: str | None,
-) -> list[str]:
+def export_policy(saved: SavedPolicy, out: Path, options: Options, picked_best: bool = False) -> list[str]:
+    """Returns the lines to show the user."""
+    kind, dtype, quantize, force = options.format, options.dtype, options.quantize, options.force
+    original_base = options.base == "original"
     recipe, folder, adapter = saved.recipe, saved.run, saved.adapter
     assert folder and adapter
     recipes = recipe, folder.recorded_recipe()

@@ -15,7 +15,8 @@ from grpo_lite.base.errors import InputError, brief, suggest
 from grpo_lite.base.text import read_text
 from grpo_lite.recipe import stored, strict_yaml
 from grpo_lite.recipe.environment import PLACEHOLDER
-from grpo_lite.recipe.schema import ONE, SEVERAL, Recipe, Section
+from grpo_lite.recipe.schema import FROM_A_FILE, ONE, SEVERAL, Recipe, Section
+from grpo_lite.recipe.tables import Table
 from grpo_lite.recipe.values import flatten
 
 MAX_BYTES = 2**20
@@ -57,7 +58,7 @@ def recipe_from(settings: dict[str, Any], folder: Path, overrides: Sequence[str]
         if isinstance(value, str) and PLACEHOLDER.search(value) and not re.match(r"rewards\.\d+\.args\.", key):
             raise InputError(f"{key}: only a reward's args can come from the environment. Use --set {key}=VALUE.")
     try:
-        return Recipe.model_validate(raw)
+        return Recipe.model_validate(raw, context=FROM_A_FILE)
     except ValidationError as error:
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise InputError("\n".join(dict.fromkeys(map(_explain, problems[:10])))) from None
@@ -102,7 +103,10 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
             anchor(holder, name)
             for source in holder[name] if isinstance(holder.get(name), list) else [holder.get(name)]:
                 anchor(source, "path")
-    anchor(raw.get("data"), "map")
+                if isinstance(source, dict) and type(place := source.get("rows")) is str:
+                    source["rows"] = Table(f"data/{Path(place).name}", folder / place)
+    if isinstance(data := raw.get("data"), dict) and ".py:" in str(data.get("map")):
+        anchor(data, "map")
     if isinstance(rollout := raw.get("rollout"), dict):
 
         def anchored(target: Any) -> Any:

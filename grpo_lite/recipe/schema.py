@@ -1,12 +1,27 @@
 """Every recipe key, with its type, default and meaning. docs/recipe-reference.md is generated from this file."""
 
 import math
+import os
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationInfo,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import to_json
 
 from grpo_lite.base.choices import GB
+from grpo_lite.base.functions import Function
+from grpo_lite.recipe.tables import Table, is_table, to_table
 
 # What transformers takes for itself, or sets for the template.
 RESERVED_VARIABLES = (
@@ -17,6 +32,22 @@ RESERVED_VARIABLES = (
 
 def key(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
+
+
+def _keep_function(value: Any, check: Any) -> Any:
+    if not callable(value):
+        return value if isinstance(value, Function) else check(value)
+    is_built_in = str(getattr(value, "__module__", "")).startswith("grpo_lite.rewards")
+    return value.__name__ if is_built_in else Function(value)
+
+
+def _keep_table(value: Any, check: Any) -> Any:
+    if isinstance(value, str | None):
+        return value if isinstance(value, Table) else check(value)
+    return to_table(value)
+
+
+OR_FUNCTION = WrapValidator(_keep_function)  # in Python, the function or class itself may stand for its name
 
 
 class Section(BaseModel):
@@ -32,7 +63,7 @@ class Section(BaseModel):
     def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation in (int, float, float | None):
             raise ValueError("should be a number")
-        return value
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class Model(Section):
@@ -57,6 +88,10 @@ class Lora(Section):
     targets: Literal["all-linear"] | list[str] = key("all-linear", "Or a list of layer names: `[q_proj, v_proj]`.")
 
 
+Task = Literal["arithmetic", "countdown", "rooms", "visits"]
+TASK_NAMES = get_args(Task)
+
+
 class Source(Section):
     path: str | None = key(
         None, "A file of any [format](data.md#sources), a pattern such as `shards/*.parquet`, or a folder."
@@ -64,7 +99,10 @@ class Source(Section):
     hub: str | None = key(None, "A Hub data set.")
     name: str | None = key(None, "Its configuration.")
     split: str | None = key(None, "The split of a Hub data set or of a folder; `train` if absent.")
-    task: Literal["arithmetic", "countdown", "rooms", "visits"] | None = key(None, "A generated task.")
+    task: Task | None = key(None, "A generated task.")
+    rows: Annotated[str | None, WrapValidator(_keep_table)] = key(
+        None, "In [Python](python.md), a `Dataset`, a DataFrame or a list of dicts. The run keeps a copy."
+    )
     sheet: str | None = key(None, "The sheet of a spreadsheet. If absent: the first that has a prompt column.")
     weight: float | None = key(None, "Its share of the prompts, beside other sources; 1 if only others have one.", gt=0)
     prompt: str | None = key(None, "As `data.prompt`, for this source.")
@@ -73,19 +111,39 @@ class Source(Section):
     @model_validator(mode="before")
     @classmethod
     def _text_is_a_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
+        if is_table(value) or isinstance(value, list):
+            return {"rows": value}
+        return {"path": value} if isinstance(value, str | os.PathLike) else value
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if sum(bool(kind) for kind in (self.path, self.hub, self.task)) != 1:
-            raise ValueError("give a file's path, or exactly one of path, hub and task")
+        if sum(bool(kind) for kind in (self.path, self.hub, self.task, self.rows)) != 1:
+            raise ValueError("give a file's path, or exactly one of path, hub, task and rows")
         return self
 
 
+def _rows_are_one_source(value: Any, info: ValidationInfo) -> Any:
+    """In Python, a list of dicts is the data itself, unless each of them describes a source."""
+    if not isinstance(value, list | tuple) or not value or info.context == FROM_A_FILE:
+        return value
+    if all(isinstance(item, dict) for item in value) and not all(map(_describes_a_source, value)):
+        return {"rows": value}
+    return list(value)
+
+
+def _describes_a_source(item: dict[str, Any]) -> bool:
+    if not item.keys() <= Source.model_fields.keys():
+        return False
+    is_task = item.get("task") in TASK_NAMES and not (item.get("prompt") and item.get("answer"))
+    return is_task or any(item.get(kind) is not None for kind in ("path", "hub", "rows"))
+
+
+FROM_A_FILE = "from a file"  # as the context of a validation
 ONE, SEVERAL = "one source", "several sources"  # pydantic puts these into the place of an error
 Sources = Annotated[
     Annotated[Source, Tag(ONE)] | Annotated[list[Source], Field(min_length=1), Tag(SEVERAL)],
     Discriminator(lambda value: SEVERAL if isinstance(value, list) else ONE),
+    BeforeValidator(_rows_are_one_source),
 ]
 
 
@@ -107,7 +165,9 @@ class Data(Section):
         "auto", "How a gold answer names its option: by letter, by text, or by number."
     )
     columns: list[str] | None = key(None, "The names of the columns, for a file with no header.", min_length=1)
-    map: str | None = key(None, "`file.py:function`, from a row to a row, or to None to drop it.", pattern=r"\.py:\w+$")
+    map: Annotated[str, Field(pattern=r"(\.py|^<python>):\w+$"), OR_FUNCTION] | None = key(
+        None, "`file.py:function`, from a row to a row, or to None to drop it."
+    )
     list_answers: Literal["any", "whole"] = key(
         "any", "Whether any item of a gold list counts, or the list is the answer."
     )
@@ -157,7 +217,7 @@ class Sft(Section):
 
 
 class Reward(Section):
-    name: str = key(..., "A built-in reward, or `file.py:function`.")
+    name: Annotated[str, OR_FUNCTION] = key(..., "A built-in reward, or `file.py:function`.")
     weight: float = key(1.0, "Its weight in the total.")
     args: dict[str, Any] = key(
         {}, "Keyword arguments for it. In text, `${env:NAME}` stands for that environment variable."
@@ -168,11 +228,22 @@ class Reward(Section):
     @model_validator(mode="before")
     @classmethod
     def _text_is_a_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
+        return {"name": value} if isinstance(value, str) or callable(value) else value
+
+    @field_validator("args")
+    @classmethod
+    def _can_be_stored(cls, value: dict[str, Any]) -> dict[str, Any]:
+        try:
+            to_json(value)
+        except ValueError:
+            raise ValueError(
+                "should be text, numbers, lists and dicts; give other objects by functools.partial"
+            ) from None
+        return value
 
 
-Target = Annotated[str, Field(pattern=r".:\w+$")]
-Tool = Annotated[str, Field(pattern=r"^python$|.:\w+$")]
+Target = Annotated[str, Field(pattern=r".:\w+$"), OR_FUNCTION]
+Tool = Annotated[str, Field(pattern=r"^python$|.:\w+$"), OR_FUNCTION]
 
 
 class Rollout(Section):
@@ -200,7 +271,7 @@ class Rollout(Section):
     @field_validator("stop", "tools", mode="before")
     @classmethod
     def _one_text_or_several(cls, value: Any) -> Any:
-        texts = [value] if isinstance(value, str) else value or []
+        texts = [value] if isinstance(value, str) or callable(value) else value or []
         if isinstance(texts, list) and "" in texts:
             raise ValueError("an empty text would end every completion at once")
         return texts
@@ -247,11 +318,10 @@ class Eval(Section):
     limit: int = key(200, "Most held-out rows; 0 means no evaluation and nothing held out.", ge=0)
     every: int = key(100, "Steps between evaluations; 0 evaluates only before and after.", ge=0)
     samples: int = key(0, "Also sample this many answers per row, for pass@k and majority vote.", ge=0, le=4096)
-    metric: str | None = key(
+    metric: Annotated[str, Field(min_length=1), OR_FUNCTION] | None = key(
         None,
         "The reward whose full marks count as accuracy: one under `rewards`, or another that only evaluation runs. "
         "If absent: the first built-in one that compares with gold answers, where there is one.",
-        min_length=1,
     )
     full_marks: float = key(1.0, "The highest score that `eval.metric` gives.")
 

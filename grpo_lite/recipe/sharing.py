@@ -4,6 +4,7 @@ import re
 from pathlib import PureWindowsPath
 from typing import Any
 
+from grpo_lite.base.functions import is_users
 from grpo_lite.recipe.environment import PLACEHOLDER
 from grpo_lite.recipe.schema import Recipe
 from grpo_lite.recipe.values import map_text
@@ -48,7 +49,7 @@ def shareable(recipe: Recipe) -> dict[str, Any]:
     settings["rollout"]["tools"] = [last_name(tool) for tool in settings["rollout"]["tools"]]
     for reward in settings["rewards"]:
         paths += [(reward, "name"), (reward["args"], "model")]
-        if ".py:" in reward["name"]:
+        if is_users(reward["name"]):
             reward["args"] = _hidden(reward["args"])
     for holder, key in paths:
         if isinstance(holder.get(key), str):

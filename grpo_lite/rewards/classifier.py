@@ -35,6 +35,10 @@ def _load(model: str, device: str) -> tuple[Any, Any]:
     return AutoTokenizer.from_pretrained(model, **check), network.to(device).eval()
 
 
+def unload_reward_models() -> None:
+    _load.cache_clear()
+
+
 def reward_model(
     prompts: Sequence[Any],
     completions: Sequence[Any],

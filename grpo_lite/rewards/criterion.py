@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from grpo_lite.base.errors import InputError, RunError, brief
+from grpo_lite.base.functions import is_users
 from grpo_lite.base.process import Worker, WorkerError
 from grpo_lite.base.worker import Snapshot
 from grpo_lite.data.rows import Messages, Row
@@ -57,9 +58,9 @@ class Criterion:
     @classmethod
     def of(cls, reward: Reward, label: str, max_new_tokens: int) -> "Criterion":
         file, args = reward.name.rpartition(":")[0], filled_in(reward.args, label)
-        if not file.endswith(".py"):
+        if not is_users(reward.name):
             return cls(label, reward, checked_args(reward.name, args, max_new_tokens), builtin=BUILTINS[reward.name])
-        if not Path(file).is_file():
+        if file.endswith(".py") and not Path(file).is_file():
             raise InputError(f"Reward {label}: {file} does not exist. In a recipe, paths are relative to its folder.")
         return cls(label, reward, args, worker=Worker(reward.name))
 

@@ -10,10 +10,12 @@ from types import SimpleNamespace
 from typing import Self
 
 from grpo_lite.base.errors import InputError, brief, suggest
+from grpo_lite.base.functions import Function, is_users
 from grpo_lite.data.rows import Needs, Row
 from grpo_lite.recipe.schema import Reward
 from grpo_lite.rewards.ahead import Ahead
 from grpo_lite.rewards.catalogue import BUILTINS, tests_problem
+from grpo_lite.rewards.classifier import unload_reward_models
 from grpo_lite.rewards.criterion import Attempt, Criterion, Score
 from grpo_lite.rewards.first_golds import was_readable
 from grpo_lite.rewards.symbolic import parses
@@ -71,9 +73,12 @@ class Rubric:
                 self.criteria.append(self._add(Reward(name="environment")))
 
     def _find_metric(self, name: str) -> Criterion:
-        if listed := next((x for x in self.criteria if name in (x.label, x.reward.name)), None):
-            return listed
-        if ".py:" not in name and name not in BUILTINS:
+        listed = [x for x in self.criteria if name in (x.label, x.reward.name)]
+        if isinstance(name, Function):  # two may have the same name
+            listed = [x for x in listed if getattr(x.reward.name, "value", None) is name.value]
+        if listed:
+            return listed[0]
+        if not is_users(name) and name not in BUILTINS:
             known = dict.fromkeys([*(criterion.label for criterion in self.criteria), *BUILTINS])
             raise InputError(f"eval.metric: there is no reward '{name}'. {suggest(name, known)}")
         return self._add(Reward(name=name, weight=0))
@@ -83,6 +88,7 @@ class Rubric:
 
     def __exit__(self, *_: object) -> None:
         self.resources.close()
+        unload_reward_models()
         for criterion in self.all_criteria:
             if criterion.worker:
                 criterion.worker.close()

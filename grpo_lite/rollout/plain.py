@@ -10,6 +10,7 @@ import torch
 from transformers import Cache
 
 from grpo_lite.base.choices import RolloutPlan
+from grpo_lite.base.progress import Progress
 from grpo_lite.model.packing import Tokens
 from grpo_lite.model.policy import Policy
 from grpo_lite.rollout.choose import choose
@@ -18,7 +19,9 @@ from grpo_lite.rollout.weights import DecodingWeights
 
 
 @torch.no_grad()
-def sample_plain(policy: Policy, requests: Sequence[Request], params: SamplingParams, plan: RolloutPlan) -> Rollout:
+def sample_plain(
+    policy: Policy, requests: Sequence[Request], params: SamplingParams, plan: RolloutPlan, progress: Progress
+) -> Rollout:
     """One prompt at a time, so that rows need no padding. The slab holds only dense copies."""
     groups, steps, members = [], 0, range(params.group_size)
     with decoding_weights(policy, plan):
@@ -26,7 +29,8 @@ def sample_plain(policy: Policy, requests: Sequence[Request], params: SamplingPa
             groups.append(Group(request.prompt, []))
             for at in members[:: plan.width]:
                 uniforms = [request.uniforms(member, params.max_new_tokens) for member in members[at : at + plan.width]]
-                completions = decode(policy, request.prompt, np.stack(uniforms), params)
+                completions = decode(policy, request.prompt, np.stack(uniforms), params, progress)
+                progress.done += len(completions)
                 groups[-1].completions.extend(completions)
                 steps += max(completion.length for completion in completions)
     return Rollout(groups, steps)
@@ -40,13 +44,15 @@ def decoding_weights(policy: Policy, plan: RolloutPlan) -> AbstractContextManage
     return weights.in_stock_layers()
 
 
-def decode(policy: Policy, prompt: Tokens, draws: np.ndarray, params: SamplingParams) -> list[Trajectory]:
-    """A completion for each row of `draws`, no longer than that row."""
+def decode(
+    policy: Policy, prompt: Tokens, draws: np.ndarray, params: SamplingParams, progress: Progress, so_far: Tokens = ()
+) -> list[Trajectory]:
+    """A completion for each row of `draws`, and no longer than it. It continues the prompt and then `so_far`."""
     model, members = policy.stock_model(), range(len(draws))
     accepted = inspect.signature(model.forward).parameters
     cache_name = next((name for name in ("cache", "past_key_values", "cache_params") if name in accepted), None)
     options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
-    uniforms, ids = torch.from_numpy(draws).to(policy.hardware.device), policy.tensor([prompt] * len(draws))
+    uniforms, ids = torch.from_numpy(draws).to(policy.hardware.device), policy.tensor([[*prompt, *so_far]] * len(draws))
     tokens: list[list[int]] = [[] for _ in members]
     logprobs: list[list[float]] = [[] for _ in members]
     rows = list(range(len(members)))
@@ -56,6 +62,9 @@ def decode(policy: Policy, prompt: Tokens, draws: np.ndarray, params: SamplingPa
         for row, token, value in zip(rows, chosen[:, 0].tolist(), logp[:, 0].tolist()):
             tokens[row].append(token)
             logprobs[row].append(value)
+        progress.tokens += len(rows)
+        if progress.on_tokens:
+            progress.on_tokens([*so_far, *tokens[0]])
         running = [at for at, row in enumerate(rows) if not params.stops(tokens[row])]
         if not running:
             break

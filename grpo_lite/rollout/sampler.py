@@ -8,6 +8,7 @@ import torch
 
 from grpo_lite.base.choices import RolloutPlan
 from grpo_lite.base.errors import RunError
+from grpo_lite.base.progress import Progress
 from grpo_lite.model.policy import Policy
 from grpo_lite.rollout.cache import slab_bytes_for
 from grpo_lite.rollout.decoder import Decoder
@@ -23,14 +24,14 @@ class Sampler:
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self.graph_checks = GraphChecks()
+        self.graph_checks, self.progress = GraphChecks(), Progress()
         self.kept: Decoder | None = None
 
     def sample(self, requests: Sequence[Request], params: SamplingParams, plan: RolloutPlan) -> Rollout:
         if not requests:
             return Rollout([], 0)
         if not self.policy.paths.shared_prompts:
-            rollout = sample_plain(self.policy, requests, params, plan)
+            rollout = sample_plain(self.policy, requests, params, plan, self.progress)
             _require_finite(completion.logprobs for group in rollout.groups for completion in group.completions)
             return rollout
         scheduler = self._schedule(requests, params, plan, lambda x: _single_turns(x, requests, params.group_size))
@@ -51,7 +52,7 @@ class Sampler:
             turns = self._schedule(requests, params, plan, drive)
         else:
             with torch.no_grad(), decoding_weights(self.policy, plan):
-                drive(turns := PlainTurns(self.policy, requests, params))
+                drive(turns := PlainTurns(self.policy, requests, params, self.progress))
             _require_finite(completion.logprobs for completion in turns.completions)
         return Rollout([], turns.decode_steps, turns.recomputed_tokens)
 
@@ -69,7 +70,7 @@ class Sampler:
                 self.policy.hardware.release()
             decoder = Decoder(self.policy, params, plan, self.graph_checks)
 
-        drive(scheduler := Scheduler(decoder, requests))
+        drive(scheduler := Scheduler(decoder, requests, self.progress))
         if plan.keep and decoder.uses_graphs:
             self.kept = decoder
         _require_finite(completion.logprobs for completion in scheduler.completions)

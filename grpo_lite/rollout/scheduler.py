@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from grpo_lite.base.progress import Progress
 from grpo_lite.model.packing import Tokens, common_prefix
 from grpo_lite.rollout.batch import Row
 from grpo_lite.rollout.cache import PAGE, RESERVED_PAGES, pages_for
@@ -72,7 +73,8 @@ def completions_of(requests: Sequence[Request], params: SamplingParams) -> list[
 class Scheduler:
     """Call `advance` until `idle`. Each completion that it returns is paused: `finish` it, or `extend` it."""
 
-    def __init__(self, decoder: Decoder, requests: Sequence[Request]) -> None:
+    def __init__(self, decoder: Decoder, requests: Sequence[Request], progress: Progress | None = None) -> None:
+        self.progress = progress or Progress()
         self.decoder, self.params, self.plan = decoder, decoder.params, decoder.plan
         self.completions, cap = completions_of(requests, self.params), self.params.max_new_tokens
         self.unfinished = Counter(completion.prompt for completion in self.completions)
@@ -126,6 +128,8 @@ class Scheduler:
         self.decode_steps += steps
 
         stopped = [row for at, row in enumerate(self.running) if self._append(row, tokens[at], logprobs[at])]
+        if self.progress.on_tokens:
+            self.progress.on_tokens(self.running[0].inputs[1:])
         self.running = [completion for completion in self.running if completion not in stopped]
         self.paused += stopped
         return stopped
@@ -133,6 +137,7 @@ class Scheduler:
     def finish(self, completion: Completion) -> None:
         self.paused.remove(completion)
         self._release(completion)
+        self.progress.done += 1
         self.unfinished[completion.prompt] -= 1
         if not self.unfinished[completion.prompt]:
             self._release_prompt(completion.prompt)
@@ -172,6 +177,7 @@ class Scheduler:
             completion.logprobs.append(logprob)
             completion.mask.append(True)
             completion.cached += 1
+            self.progress.tokens += 1
             if self.params.stops(completion.turn):
                 completion.overran = self.recurrent and count < len(tokens) and token not in self.params.stop_ids
                 return True

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from grpo_lite.base.progress import Progress
 from grpo_lite.model.packing import Tokens
 from grpo_lite.model.policy import Policy
 from grpo_lite.rollout.plain import decode
@@ -35,8 +36,8 @@ class Turns(Protocol):
 class PlainTurns:
     """On the plain path: one episode at a time, whose earlier turns are computed again for each new one."""
 
-    def __init__(self, policy: Policy, requests: Sequence[Request], params: SamplingParams) -> None:
-        self.policy, self.params = policy, params
+    def __init__(self, policy: Policy, requests: Sequence[Request], params: SamplingParams, progress: Progress) -> None:
+        self.policy, self.params, self.progress = policy, params, progress
         self.completions = completions_of(requests, params)
         self.waiting = list(self.completions)
         self.decode_steps = self.recomputed_tokens = self.rows = 0
@@ -48,9 +49,8 @@ class PlainTurns:
     def advance(self) -> list[Completion]:
         completion = self.waiting.pop(0)
         uniforms = completion.uniforms[len(completion.logprobs) :][: completion.cap - completion.length]
-        (turn,) = decode(
-            self.policy, [*completion.prompt.tokens, *completion.inputs], np.stack([uniforms]), self.params
-        )
+        prompt, so_far = [*completion.prompt.tokens, completion.inputs[0]], completion.inputs[1:]
+        (turn,) = decode(self.policy, prompt, np.stack([uniforms]), self.params, self.progress, so_far)
         self.decode_steps += turn.length
         self.recomputed_tokens += completion.length
         completion.inputs += turn.tokens
@@ -60,7 +60,7 @@ class PlainTurns:
         return [completion]
 
     def finish(self, completion: Completion) -> None:
-        pass
+        self.progress.done += 1
 
     def extend(self, completion: Completion, observation: Tokens) -> None:
         completion.inputs += observation

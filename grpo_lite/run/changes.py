@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from grpo_lite.base.functions import IN_MEMORY
 from grpo_lite.recipe import Recipe
 from grpo_lite.recipe.sharing import HIDDEN, shareable
 from grpo_lite.recipe.values import flatten
@@ -35,6 +36,8 @@ def _differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
 
 
 def _moved(key: str, old: Any, new: Any) -> bool:
+    if key.startswith("rollout.") and any(str(value).startswith(IN_MEMORY) for value in (old, new)):
+        return str(old).rpartition(":")[2] == str(new).rpartition(":")[2]  # between a notebook and a file
     if not (isinstance(old, str) and isinstance(new, str) and os.path.isabs(old) and os.path.isabs(new)):
         return False
     return (key.endswith((".name", ".adapter", ".chat_template")) or key.startswith("rollout.")) and os.path.basename(

@@ -63,18 +63,18 @@ def shown_means(evaluation: Evaluation) -> dict[str, float | None]:
     return shown | {f"rewards/{label}": value for label, value in reward_means(evaluation).items()}
 
 
-def _deciding(evaluation: Evaluation) -> str:
+def deciding(evaluation: Evaluation) -> str:
     return "accuracy" if has_accuracy(evaluation) else "reward"
 
 
 def unscored(evaluation: Evaluation) -> int:
-    return evaluation["rows"][_deciding(evaluation)].count(None)
+    return evaluation["rows"][deciding(evaluation)].count(None)
 
 
 def headline(evaluation: Evaluation) -> float | None:
     """What makes one checkpoint better than another; None if too few rows were scored to say."""
     enough = unscored(evaluation) <= MAX_UNSCORED * len(evaluation["rows"]["reward"])
-    return means(evaluation)[_deciding(evaluation)] if enough else None
+    return means(evaluation)[deciding(evaluation)] if enough else None
 
 
 def comparable(evaluations: Sequence[Evaluation], step: int | None = None) -> list[Evaluation]:
@@ -125,9 +125,9 @@ def compare(evaluations: Sequence[Evaluation]) -> dict[str, Any]:
     gain: dict[str, float | None] = dict.fromkeys(("accuracy", "strict_accuracy", "reward"))
     gain |= {name: after[name] - before[name] for name in gain if enough(name)}
     gain["low"], gain["high"] = paired_accuracy_interval(*pairs["accuracy"]) if enough("accuracy") else (None, None)
-    gain["reward_low"], gain["reward_high"] = (enough("reward") and _reward_interval(*pairs["reward"])) or (None, None)
+    gain["reward_low"], gain["reward_high"] = (enough("reward") and reward_interval(*pairs["reward"])) or (None, None)
     reward_pairs = {label: _paired(first["rewards"][label], scores) for label, scores in parts.items()}
-    was, now = pairs[_deciding(last)]
+    was, now = pairs[deciding(last)]
     return {
         "rows": rows,
         "judged_by": last["judged_by"],
@@ -143,7 +143,7 @@ def compare(evaluations: Sequence[Evaluation]) -> dict[str, Any]:
     }
 
 
-def _reward_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float] | None:
+def reward_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float] | None:
     """A reward with two values is an accuracy in other units, and the t interval is too narrow for one."""
     values = {*before, *after}
     if len(values) != 2 or len(before) < 5:

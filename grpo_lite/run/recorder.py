@@ -11,8 +11,9 @@ from grpo_lite.base.version import __version__
 from grpo_lite.model.adapter_files import CONFIG, WEIGHTS
 from grpo_lite.model.policy import Policy
 from grpo_lite.recipe import Recipe, dump_recipe
+from grpo_lite.recipe.objects import tables_in
 from grpo_lite.run import changes, checkpoints, gain, health, trained_rows
-from grpo_lite.run.files import PARTIAL, digest, sync, to_json, whole_folder, write_whole
+from grpo_lite.run.files import PARTIAL, digest, sync, to_json, whole_file, whole_folder, write_whole
 from grpo_lite.run.folder import COMPLETIONS, EVALUATIONS, LOGS, METRICS, RunFolder
 from grpo_lite.run.resuming import earlier_recipe
 from grpo_lite.run.trackers import Trackers
@@ -28,6 +29,11 @@ class Recorder:
         self.info = self._updated(info, step)
         folder.write_info(self.info)
         write_whole(folder.path / "recipe.yaml", dump_recipe(recipe))
+        for table in tables_in(recipe):
+            content, path = table.read(), folder.path / table
+            path.parent.mkdir(exist_ok=True)
+            with whole_file(path) as file:
+                file.write(content)
         for later, path in folder.checkpoints().items():
             if later > step:  # damaged, or the run would have resumed from it
                 folder.set_aside(path)
@@ -121,6 +127,12 @@ class Recorder:
         self.folder.write_info(self.info | {"finished": True, "adapter": {"step": step, "sha256": hashes}})
         write_report(self.folder)
         self.watcher.finished(self.folder.path)
+
+    def stop(self, step: int) -> None:
+        from grpo_lite.run.report import write_report
+
+        write_report(self.folder)
+        self.watcher.busy(f"Stopped. Step {step} is saved in {self.folder.path}.")
 
     def _replace_adapter(self, path: Path, step: int) -> None:
         """The earlier one is deleted only if it is of the same step. Another run may have started from it."""

@@ -4,8 +4,10 @@ import signal
 import threading
 from typing import Any
 
+from grpo_lite.base.errors import Explained
 
-class Interrupted(KeyboardInterrupt):
+
+class Interrupted(KeyboardInterrupt, Explained):
     def __init__(self, number: int, message: str = "Stopped.") -> None:
         super().__init__(message)
         self.signal = number

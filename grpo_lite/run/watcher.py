@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from grpo_lite.base.progress import Progress
+
 if TYPE_CHECKING:
     from grpo_lite.base.hardware import Hardware
     from grpo_lite.planner.plan import Plan
@@ -13,6 +15,8 @@ class Watcher:
     def planned(self, plan: "Plan", hardware: "Hardware") -> None: ...
 
     def busy(self, activity: str) -> None: ...
+
+    def follow(self, progress: Progress) -> None: ...
 
     def started(self, folder: Path, step: int, steps: int, sampling: "SamplingParams") -> None: ...
 

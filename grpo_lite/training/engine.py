@@ -51,6 +51,7 @@ class Engine:
     def __post_init__(self) -> None:
         self.loss_scale = LossScale.for_dtype(self.policy.hardware.dtype)
         self.sampler = Sampler(self.policy)
+        self.progress = self.sampler.progress
 
     def rollout(
         self,
@@ -70,7 +71,8 @@ class Engine:
     def sample(self, requests: Sequence[Request], params: SamplingParams, phase: Phase = "rollout") -> Rollout:
         self.policy.adapter.drop_grad()
         self.policy.hardware.release()
-        return self._within_memory(phase, lambda plan: self.sampler.sample(requests, params, plan))
+        count = len(requests) * params.group_size
+        return self._within_memory(phase, count, lambda plan: self.sampler.sample(requests, params, plan))
 
     def play(
         self,
@@ -82,14 +84,18 @@ class Engine:
         """Episodes. `requests` is asked again after running out of memory, for what is left to do."""
         self.policy.adapter.drop_grad()
         self.policy.hardware.release()
-        return self._within_memory(phase, lambda plan: self.sampler.play(requests(), params, plan, drive))
+        count = sum(len(request.starts or ()) for request in requests())
+        return self._within_memory(phase, count, lambda plan: self.sampler.play(requests(), params, plan, drive))
 
     def gradient(self, samples: Sequence[Sample], objective: Objective, temperature: float) -> Gradient:
         """Summed over all processes. A float16 overflow is redone at a lower scale: rollouts cost too much to drop."""
         while True:
             sums = self._within_memory(
                 "update",
-                lambda plan: accumulate(self.policy, samples, objective, temperature, plan, self.loss_scale.value),
+                len(samples),
+                lambda plan: accumulate(
+                    self.policy, samples, objective, temperature, plan, self.loss_scale.value, self.progress
+                ),
             )
             self.world.sum_(self.policy.adapter.grad)
             totals = dict(zip(SUMS, self.world.sum_(sums).tolist()))
@@ -117,12 +123,15 @@ class Engine:
         count = max(1, (self.choices.update.micro_batch_tokens - prompt_tokens) // new_tokens)
         completion = Trajectory.single_turn([0] * new_tokens)
         samples = [Sample([0] * prompt_tokens, completion, 0.0, 1.0) for _ in range(count)]
-        self._within_memory("update", lambda plan: accumulate(self.policy, samples, Objective(beta=0), 1.0, plan))
+        self._within_memory(
+            "update", count, lambda plan: accumulate(self.policy, samples, Objective(beta=0), 1.0, plan)
+        )
 
-    def _within_memory(self, phase: Phase, work: Callable[[Any], T]) -> T:
+    def _within_memory(self, phase: Phase, completions: int, work: Callable[[Any], T]) -> T:
         """Runs `work` with the phase's plan, and again with a smaller one while it runs out of memory."""
         hardware = self.policy.hardware
         while True:
+            self.progress.begin(phase, completions)
             try:
                 result = work(getattr(self.choices, phase))
             except Exception as error:
@@ -131,6 +140,8 @@ class Engine:
             else:
                 hardware.release()
                 return result
+            finally:
+                self.progress.end()
             self._shrink(phase)
             hardware.release(collect=True)  # only out here: the exception held the failed attempt's tensors
 

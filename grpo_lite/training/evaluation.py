@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from grpo_lite.base.functions import Function
 from grpo_lite.data.dataset import Example
 from grpo_lite.recipe.schema import Recipe
 from grpo_lite.recipe.values import file_of
@@ -26,8 +27,25 @@ from grpo_lite.training.scoring import ScoredGroup, Scorer
 
 log = logging.getLogger(__name__)
 
-KEPT_TEXTS = 12
 EVALUATION = 1  # its stream of random numbers; training has another
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:16]
+
+
+def _code(criterion: Criterion) -> str | None:
+    """Of a user's reward, as far as it can be seen."""
+    name = criterion.reward.name
+    if isinstance(name, Function):
+        return name.source
+    return digest(Path(file_of(name))) if criterion.worker else None
+
+
+def _text(row: int, group: ScoredGroup) -> dict[str, Any]:
+    (attempt,) = group.attempts
+    text = {"row": row, "prompt": attempt.row.prompt_text, "answer": attempt.row.answer, "completion": attempt.text}
+    return text | ({"messages": attempt.messages} if attempt.messages else {})
 
 
 class Evaluator:
@@ -40,16 +58,19 @@ class Evaluator:
 
     def _conditions(self) -> str:
         """A hash of all that decides a score besides the adapter. Evaluations compare only where it is the same."""
-        recipe, rewards = self.recipe, []
-        for criterion in self.rubric.all_criteria:
-            code = digest(Path(file_of(criterion.reward.name))) if criterion.worker else None
-            rewards.append([criterion.label, criterion.reward.weight, criterion.reward.args, code])
+        recipe = self.recipe
+        rewards = [[x.label, x.reward.weight, x.reward.args, _code(x)] for x in self.rubric.all_criteria]
         metric = self.rubric.metric and self.rubric.metric.label, recipe.eval.full_marks
         sampled = recipe.eval.samples and (recipe.eval.samples, recipe.rollout.temperature)
         decoding = recipe.rollout.max_new_tokens, sampled, str(self.engine.policy.hardware.dtype)
         stops = self.scorer.prompter.stop_ids, recipe.rollout.stop, recipe.rollout.max_turns
         everything = [example.id for example in self.examples], rewards, metric, decoding, stops
-        return hashlib.sha256(json.dumps(everything, default=str).encode()).hexdigest()[:16]
+        return _hash(everything)
+
+    def _definition(self, criterion: Criterion) -> list[Any]:
+        """What makes its part in a row's score the same in two runs."""
+        scale = self.recipe.eval.full_marks if self.rubric.metric else criterion.reward.weight
+        return [criterion.label, scale, criterion.reward.args, _code(criterion)]
 
     @property
     def has_unseen_conditions(self) -> bool:
@@ -64,7 +85,7 @@ class Evaluator:
             return self.evaluate(0)
 
     def evaluate(self, step: int) -> Evaluation:
-        """One line of `evaluations.jsonl`: each measure as a list with one value per row, and a few of the replies."""
+        """One line of `evaluations.jsonl`: each measure as a list with one value per row, and the replies."""
         metric, world = self.rubric.metric, self.engine.world
         judge = metric if metric and metric.knows_gold else None
         strict = judge if judge and "strict" in options(judge.reward.name) else None
@@ -92,12 +113,7 @@ class Evaluator:
                 x if source == label else None for x, source in zip(rows[deciding], labels)
             ]
             measures.append(f"{deciding} on {label}")
-        texts = [
-            {"row": at, "prompt": attempt.row.prompt_text, "answer": attempt.row.answer, "completion": attempt.text}
-            | ({"messages": attempt.messages} if attempt.messages else {})
-            for at, group in enumerate(greedy)
-            for attempt in group.attempts
-        ]
+        texts = world.gather([_text(at, greedy[at]) for at in world.share_of(range(len(greedy)))])
         return {
             "step": step,
             "judged_by": "reward" if not metric else "reward()" if metric.label == "reward" else metric.label,
@@ -106,7 +122,9 @@ class Evaluator:
             "rows": rows,
             "rewards": {x.label: [group.parts[x.label][0] for group in greedy] for x in self.rubric.criteria},
             "scheduled": [x.label for x in ([metric] if metric else self.rubric.criteria) if x.reads_step],
-            "texts": texts[:KEPT_TEXTS],
+            "grading": _hash([self._definition(x) for x in ([metric] if metric else self.rubric.criteria)]),
+            "ids": [example.id for example in self.examples],
+            "texts": texts,
         }
 
     def _answer(self, step: int, phase: Phase, **changes: Any) -> list[ScoredGroup]:

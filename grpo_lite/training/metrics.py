@@ -97,6 +97,7 @@ def completion_lines(step: int, groups: Sequence[ScoredGroup]) -> list[dict[str,
     return [
         {
             "step": step,
+            "group": number,
             "prompt": attempt.row.prompt,
             "answer": attempt.row.answer,
             "completion": attempt.text,
@@ -106,6 +107,6 @@ def completion_lines(step: int, groups: Sequence[ScoredGroup]) -> list[dict[str,
             "truncated": group.truncated[at],
         }
         | ({"messages": attempt.messages} if attempt.messages else {})
-        for group in groups
+        for number, group in enumerate(groups, 1)
         for at, attempt in enumerate(group.attempts)
     ]

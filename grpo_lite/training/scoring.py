@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from grpo_lite.base.distributed import World
+from grpo_lite.base.progress import Progress
 from grpo_lite.data.dataset import Example
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.environments.play import Player, with_text_added
@@ -50,6 +51,7 @@ class Scorer:
     rubric: Rubric
     world: World
     player: Player | None = None
+    progress: Progress = dataclasses.field(default_factory=Progress)
 
     def _attempts(self, example: Example, group: Group) -> list[Attempt]:
         if not group.episodes:
@@ -85,7 +87,9 @@ class Scorer:
             for attempt in self._attempts(example, group)
         ]
         size = len(groups[0].completions) if groups else 1
+        self.progress.begin("scoring", len(attempts))
         scores, mine = self.rubric.score(attempts, size, step, with_metric), []
+        self.progress.end()
         for at, group in enumerate(groups):
             span = slice(at * size, (at + 1) * size)
             mine.append(

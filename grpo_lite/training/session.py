@@ -3,10 +3,12 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from grpo_lite.base.distributed import World, join_world
 from grpo_lite.base.errors import RunError, explain
@@ -122,6 +124,22 @@ class Session:
             self.saved = self.step
             self.signals.release()
 
+    def tell(self, on_step: Callable[[dict[str, Any]], object]) -> bool:
+        """Gives the step's metrics to the user's function, and returns whether to go on."""
+
+        def goes_on() -> bool:
+            assert self.recorder
+            answer = on_step(dict(self.recorder.history[-1]))
+            return not (isinstance(answer, bool | np.bool_) and not answer)
+
+        return self.engine.world.on_main(goes_on)
+
+    def stop_early(self) -> None:
+        """As after Ctrl-C, the run is unfinished and can be resumed."""
+        self.save()
+        if self.recorder:
+            self.recorder.stop(self.step)
+
     def _note_trained_rows(self, recorder: Recorder) -> None:
         drawn = self.dataset.drawn(self.position, self.recipe.train.seed)
         recorder.note_trained_rows(self.step, self.inherited_rows | {example.id for example in drawn})
@@ -157,11 +175,11 @@ def open_session(
         world.on_main(lambda: _claim(stack, folder, recipe, resume))
         saved = world.on_main(lambda: resuming.find_checkpoint(folder, recipe))
         watcher.busy(f"Loading {recipe.model.name}")
-        stack.callback(hardware.lift_cap)  # a notebook goes on after the run
         engine, plan = loading.load_engine(
             recipe, checked.prompter, hardware, plan, True, saved_timings(saved, hardware)
         )
         engine.world = world
+        watcher.follow(engine.progress)
         if saved:
             restore(engine, saved, recipe, plan)
         if hardware.cuda:
@@ -185,7 +203,7 @@ def open_session(
         if step and any(criterion.worker for criterion in rubric.criteria):
             log.info("Your reward files are loaded afresh: whatever state they kept in memory starts again.")
         scorer, params = (
-            Scorer(checked.prompter, rubric, world, checked.player),
+            Scorer(checked.prompter, rubric, world, checked.player, engine.progress),
             loading.sampling_params(recipe, checked.prompter),
         )
         session = Session(

@@ -7,7 +7,9 @@ through the update. It still counts in the denominator.
 
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,15 +26,25 @@ from grpo_lite.training.update import Sample
 
 
 def train(
-    recipe: Recipe, out: str | os.PathLike[str] | None = None, *, resume: bool = False, _watcher: Watcher | None = None
+    recipe: Recipe,
+    out: str | os.PathLike[str] | None,
+    resume: bool,
+    watcher: Watcher,
+    on_step: Callable[[dict[str, Any]], object] | None,
+    on_start: Callable[[str], None],
 ) -> Path:
-    """Trains by `recipe` into the run folder `out` (default: a new one under `runs/`), and returns that folder."""
-    with open_session(recipe, out, resume, _watcher or Watcher()) as session:
+    """`on_start` gets the run's id."""
+    with open_session(recipe, out, resume, watcher) as session:
+        if session.recorder:
+            on_start(session.recorder.info["id"])
         if recipe.sft and not session.step:
             ColdStart(session).run()
         session.evaluate_and_save()
         while session.step < session.recipe.train.steps:
             take_step(session)
+            if on_step and not session.tell(on_step) and session.step < session.recipe.train.steps:
+                session.stop_early()
+                break
             session.evaluate_and_save()
         return session.folder.path
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from grpo_kernels import EXPONENT_CAP
 from grpo_lite.base.choices import UpdatePlan
+from grpo_lite.base.progress import Progress
 from grpo_lite.model.packing import Tokens, packed_prefix
 from grpo_lite.model.policy import Policy
 from grpo_lite.objective import Objective, token_losses
@@ -68,6 +69,7 @@ def accumulate(
     temperature: float,
     plan: UpdatePlan,
     loss_scale: float = 1.0,
+    progress: Progress | None = None,
 ) -> Tensor:
     """Leaves `loss_scale` times the gradient in `policy.adapter.grad`, and returns the totals named in `SUMS`."""
     policy.adapter.zero_grad()
@@ -77,6 +79,9 @@ def accumulate(
         for batch in micro_batches(samples, max_tokens, policy.spec.padding):
             with torch.set_grad_enabled(any(sample.weight for sample in batch)):
                 sums += _backward(policy, batch, objective, temperature, plan, loss_scale)
+            if progress:
+                progress.done += len(batch)
+                progress.tokens += sum(sample.completion.length for sample in batch)
     return sums
 
 

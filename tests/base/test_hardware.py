@@ -104,7 +104,7 @@ def test_dtype_follows_compute_capability_and_the_budget_caps_the_allocator(card
         hardware.pick_hardware(schema.Runtime(dtype="bfloat16"))
     picked.enforce(5 * GB, 4 * GB)
     assert card.fraction == pytest.approx((1 + 4.55) / 8)
-    picked.lift_cap()
+    hardware.hand_back_cards()
     assert card.fraction == 1
 
 

@@ -189,7 +189,7 @@ def test_check_prints_rows_alone_on_stdout_and_samples_on_request(cli, request):
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_model_and_data_text_prints_literally(cli, terminal, monkeypatch):
-    from grpo_lite.cli import output
+    from grpo_lite.display import output
 
     monkeypatch.setattr(output.err, "_force_terminal", terminal)
     monkeypatch.setitem(os.environ, "TERM", "xterm")

@@ -1,23 +1,19 @@
-"""Training as it happens: a live panel on a terminal, plain lines anywhere else."""
+"""Training as it happens, in plain lines. A terminal and a notebook build on this."""
 
 import datetime
 import json
-import math
 import statistics
+import threading
+import time
 from pathlib import Path
 from typing import Any, Self
-
-from rich.console import Group
-from rich.live import Live
-from rich.panel import Panel
-from rich.progress_bar import ProgressBar
-from rich.table import Table
 
 from grpo_lite.base.choices import GB
 from grpo_lite.base.errors import brief
 from grpo_lite.base.hardware import Hardware
-from grpo_lite.cli.output import err, literal, out, say
-from grpo_lite.cli.views import show_plan
+from grpo_lite.base.progress import Progress
+from grpo_lite.display.output import err, out, say
+from grpo_lite.display.views import show_plan
 from grpo_lite.planner.plan import Plan
 from grpo_lite.rollout.trajectory import SamplingParams
 from grpo_lite.run import gain
@@ -25,15 +21,11 @@ from grpo_lite.run.health import WINDOW, History, mean, useful_share
 from grpo_lite.run.verdict import in_words, number, verdict
 from grpo_lite.run.watcher import Watcher
 
+QUIET_SECONDS = 15  # after which a line says how far a phase is
 
-def sparkline(history: History, name: str, width: int = 30) -> str:
-    size = math.ceil(len(history) / width)
-    values = [
-        value for at in range(0, len(history), size) if not math.isnan(value := mean(history[at : at + size], name))
-    ]
-    low, high = min(values, default=0), max(values, default=0)
-    bars = "_.-=*#" if err.options.ascii_only else "▁▂▃▄▅▆▇█"
-    return "".join(bars[round((value - low) / ((high - low) or 1) * (len(bars) - 1))] for value in values)
+
+def _kl(now: dict[str, Any]) -> str:
+    return "off" if now["kl"] is None else f"{now['kl']:.4f}"
 
 
 def _episodes(now: dict[str, Any]) -> str:
@@ -42,15 +34,35 @@ def _episodes(now: dict[str, Any]) -> str:
 
 
 class Display(Watcher):
+    tick_seconds = 1.0
+
     def __init__(self) -> None:
-        self.steps, self.predicted = 0, 0.0
-        self.live = Live(console=err, auto_refresh=False, redirect_stdout=False)
+        self.steps, self.predicted, self.last_line = 0, 0.0, time.monotonic()
+        self.over = threading.Event()
+        self.ticker: threading.Thread | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.live.stop()
+        self.stop()
+
+    def stop(self) -> None:
+        self.over.set()
+        if self.ticker:
+            self.ticker.join()
+
+    def follow(self, progress: Progress) -> None:
+        def keep_ticking() -> None:
+            while not self.over.wait(self.tick_seconds):
+                self.tick(progress.in_words() if progress.phase else "")
+
+        self.ticker = threading.Thread(target=keep_ticking, daemon=True)
+        self.ticker.start()
+
+    def tick(self, status: str) -> None:
+        if status and time.monotonic() - self.last_line >= QUIET_SECONDS:
+            self.busy(f"  {status}")
 
     def planned(self, plan: Plan, hardware: Hardware) -> None:
         # A card's reading is its allocator's, which leaves out the CUDA context.
@@ -59,6 +71,7 @@ class Display(Watcher):
         show_plan(plan, hardware, err)
 
     def busy(self, activity: str) -> None:
+        self.last_line = time.monotonic()
         say(activity, "dim")
 
     def started(self, folder: Path, step: int, steps: int, sampling: SamplingParams) -> None:
@@ -71,37 +84,37 @@ class Display(Watcher):
         )
 
     def stepped(self, history: list[dict[str, Any]], sample: dict[str, Any]) -> None:
-        now, recent = history[-1], history[-WINDOW:]
-        left = datetime.timedelta(seconds=round(mean(recent, "step_time") * (self.steps - now["step"])))
-        kl = "off" if now["kl"] is None else f"{now['kl']:.4f}"
-        memory = f"{now['memory/peak_gb']:.2f} GB measured, {self.predicted:.2f} predicted"
-        if not err.is_terminal or err.is_dumb_terminal:
-            say(
-                f"step {now['step']}/{self.steps}  reward {now['reward']:.3f}  "
-                f"useful groups {useful_share(now):.0%}  kl {kl}  "
-                f"length {now['completions/mean_length']:.0f}  memory {memory}  {now['step_time']:.1f} s  {left} left"
-            )
-            return
-        rows = {
-            "reward": f"{sparkline(history, 'reward')}  {mean(history[:WINDOW], 'reward'):.2f} at first, "
-            f"{mean(recent, 'reward'):.2f} lately",
+        now, self.last_line = history[-1], time.monotonic()
+        say(
+            f"step {now['step']}/{self.steps}  reward {now['reward']:.3f}  "
+            f"useful groups {useful_share(now):.0%}  kl {_kl(now)}  length {now['completions/mean_length']:.0f}  "
+            f"memory {self._memory(now)}  {now['step_time']:.1f} s  {self._time_left(history)} left"
+        )
+
+    def _memory(self, now: dict[str, Any]) -> str:
+        return f"{now['memory/peak_gb']:.2f} GB measured, {self.predicted:.2f} predicted"
+
+    def _time_left(self, history: History) -> datetime.timedelta:
+        seconds = mean(history[-WINDOW:], "step_time") * (self.steps - history[-1]["step"])
+        return datetime.timedelta(seconds=round(seconds))
+
+    def title(self, history: History) -> str:
+        now = history[-1]
+        return f"step {now['step']}/{self.steps}, {now['step_time']:.1f} s each, {self._time_left(history)} left"
+
+    def summary(self, history: History, sample: dict[str, Any]) -> dict[str, str]:
+        """The rows of a live panel."""
+        now, recent, prompt = history[-1], history[-WINDOW:], sample["prompt"]
+        return {
+            "reward": f"{mean(history[:WINDOW], 'reward'):.2f} at first, {mean(recent, 'reward'):.2f} lately",
             "useful groups": f"{statistics.fmean(map(useful_share, recent)):.0%}",
             "length": f"{now['completions/mean_length']:.0f} tokens, {now['completions/clipped_ratio']:.0%} cut off",
-            "KL": f"{kl}   entropy {now['entropy']:.2f}   gradient norm {now['grad_norm']:.2f}",
+            "KL": f"{_kl(now)}   entropy {now['entropy']:.2f}   gradient norm {now['grad_norm']:.2f}",
             **({"episodes": _episodes(now)} if "episodes/turns" in now else {}),
-            "memory": memory,
-            "prompt": brief(
-                sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"], 150
-            ),
+            "memory": self._memory(now),
+            "prompt": brief(prompt if isinstance(prompt, str) else prompt[-1]["content"], 150),
             "completion": f"{brief(sample['completion'], 300)}  (reward {sample['reward']:.2f})",
         }
-        grid = Table.grid(padding=(0, 2))
-        grid.add_column(style="dim", no_wrap=True)
-        for name, value in rows.items():
-            grid.add_row(name, literal(value))
-        title = literal(f"step {now['step']}/{self.steps}, {now['step_time']:.1f} s each, {left} left")
-        self.live.start()
-        self.live.update(Panel(Group(ProgressBar(self.steps, now["step"]), "", grid), title=title), refresh=True)
 
     def evaluated(self, evaluation: dict[str, Any], what: str | None = None) -> None:
         means = gain.shown_means(evaluation)
@@ -114,7 +127,7 @@ class Display(Watcher):
         say(f"Held out, {what}: {', '.join(scores)}")
 
     def finished(self, folder: Path) -> None:
-        self.live.stop()
+        self.stop()
         phases = {"SFT: ": folder / "sft", "GRPO: ": folder} if (folder / "sft").is_dir() else {"": folder}
         for label, phase in phases.items():
             if (result := phase / "eval.json").exists():

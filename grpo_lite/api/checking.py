@@ -1,4 +1,4 @@
-"""`grpo-lite check`: what training would see, before it starts."""
+"""`grpo_lite.check`: what training would see, before it starts."""
 
 import json
 import logging
@@ -8,8 +8,10 @@ from typing import Any
 
 from rich.console import Console
 
-from grpo_lite.cli.output import err, literal, out, say, table
+from grpo_lite.api.calls import RecipeLike, as_recipe, public, unload_model
 from grpo_lite.data.messages import transcript
+from grpo_lite.display.choice import open_display
+from grpo_lite.display.output import err, literal, out, say, table
 from grpo_lite.recipe import Recipe
 from grpo_lite.recipe.idle_settings import idle_settings
 from grpo_lite.rewards.criterion import Score
@@ -20,8 +22,15 @@ from grpo_lite.training.preflight import Checked, open_rubric, preflight
 log = logging.getLogger(__name__)
 
 
-def run_check(recipe: Recipe, rows: bool, sample: int) -> None:
-    console = err if rows else out
+@public
+def check(
+    recipe: RecipeLike, *, sample: int = 0, rows: bool = False, overrides: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """Validates the data and tries each reward, and with `sample` samples that many groups. `rows` prints each row.
+
+    It prints what it finds, and returns the figures. What would stop training raises `InputError`.
+    """
+    recipe, console = as_recipe(recipe, overrides), err if rows else out
     with open_rubric(recipe) as rubric:
         checked = preflight(recipe, rubric, load_reward_models=sample > 0)
         for row in checked.splits.train[1] if rows else ():
@@ -39,8 +48,12 @@ def run_check(recipe: Recipe, rows: bool, sample: int) -> None:
             say(f"train.epochs={recipe.train.epochs:g} is {rubric.steps:,} steps.", console=console)
         for warning in idle_settings(recipe):
             log.warning("%s", warning)
-        if sample:
-            _sample(recipe, checked, rubric, sample, console)
+        return {
+            "train_rows": len(checked.dataset.train),
+            "held_out_rows": len(checked.dataset.eval),
+            "rewards": {x.label: {"gold": _average(x.gold), "empty": _average(x.blank)} for x in checked.trials},
+            "sampled": _sample(recipe, checked, rubric, sample, console) if sample > 0 else None,
+        }
 
 
 def _average(scores: Sequence[Score]) -> float | None:
@@ -81,18 +94,22 @@ def _describe(checked: Checked, rubric: Rubric, console: Console) -> None:
         console.print(table(["Reward", "weight", "on gold answers", "on empty replies"], rows))
 
 
-def _sample(recipe: Recipe, checked: Checked, rubric: Rubric, count: int, console: Console) -> None:
+def _sample(recipe: Recipe, checked: Checked, rubric: Rubric, count: int, console: Console) -> dict[str, Any]:
     from grpo_lite.training import loading
     from grpo_lite.training.metrics import reward_metrics
     from grpo_lite.training.rolling import roll_out
     from grpo_lite.training.scoring import Scorer
 
     say(f"Sampling {count} groups of {recipe.rollout.group_size}")
+    unload_model()
     engine = loading.load_for_inference(recipe, checked.config, checked.prompter)
     examples = checked.dataset.batch(0, count, recipe.train.seed)
     params = loading.sampling_params(recipe, checked.prompter)
-    rollout = roll_out(engine, checked.player, examples, params, (recipe.train.seed,))
-    groups = Scorer(checked.prompter, rubric, engine.world, checked.player).score(examples, rollout.groups, 0)
+    scorer = Scorer(checked.prompter, rubric, engine.world, checked.player, engine.progress)
+    with open_display() as display:
+        display.follow(engine.progress)
+        rollout = roll_out(engine, checked.player, examples, params, (recipe.train.seed,))
+        groups = scorer.score(examples, rollout.groups, 0)
     found = reward_metrics(groups, recipe.loss)
     useful, cut = found["useful_groups"], found["completions/clipped_ratio"]
     first = groups[0].attempts[0]
@@ -121,6 +138,7 @@ def _sample(recipe: Recipe, checked: Checked, rubric: Rubric, count: int, consol
     if cut > 0.5:
         lines[-1] += " Raise rollout.max_new_tokens."
     say("\n".join(lines), console=console)
+    return found
 
 
 def _why_nothing_is_taught(found: dict[str, Any], trials: Sequence[Trial], recipe: Recipe) -> str:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from grpo_lite.base.choices import GB
-from grpo_lite.cli.output import out, say, table
+from grpo_lite.display.output import out, say, table
 from grpo_lite.run.verdict import BEST_CAVEAT, in_words, number, score_table, verdict
 
 if TYPE_CHECKING:

@@ -1,10 +1,12 @@
 """Results go to stdout, everything else to stderr, and no text is ever read as markup."""
 
+import contextlib
 import io
 import logging
 import os
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from rich.console import Console
@@ -13,8 +15,15 @@ from rich.text import Text
 
 from grpo_lite.base.streams import open_closed_streams
 
-out = Console(markup=False, emoji=False, highlight=False)
-err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+def in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return getattr(shell, "kernel", None) is not None
+
+
+# A notebook paints stderr red, so there everything goes to stdout.
+out = Console(markup=False, emoji=False, highlight=False, force_jupyter=False)
+err = Console(markup=False, emoji=False, highlight=False, force_jupyter=False, stderr=not in_notebook())
 
 
 def literal(text: object, style: str = "") -> Text:
@@ -33,7 +42,7 @@ def fail(message: str) -> None:
 def table(header: list[str], rows: list[list[Any]], numbers: bool = True) -> Table:
     made = Table(box=None, pad_edge=False)
     for at, title in enumerate(header):
-        made.add_column(title, justify="right" if at and numbers else "left", overflow="fold")
+        made.add_column(literal(title), justify="right" if at and numbers else "left", overflow="fold")
     for row in rows:
         made.add_row(*map(literal, row))
     return made
@@ -43,6 +52,27 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         say("Warning: " * warning + record.getMessage(), "yellow" * warning)
+
+
+@contextlib.contextmanager
+def showing_log() -> Iterator[None]:
+    """Unless the program has set up logging itself."""
+    logger = logging.getLogger("grpo_lite")
+    if logger.hasHandlers():
+        yield
+        return
+    handler, level = _Handler(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(level or _level())
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def _level() -> int:
+    return logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR
 
 
 def set_up_output() -> None:
@@ -56,5 +86,5 @@ def set_up_output() -> None:
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     logger = logging.getLogger("grpo_lite")
     logger.handlers = [_Handler()]
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    logger.setLevel(_level())
     logger.propagate = False

@@ -1,0 +1,1 @@
+"""The functions behind `grpo_lite.train`, `load`, `plan` and `check`. The commands call the same ones."""

@@ -1,0 +1,50 @@
+"""`grpo_lite.train`."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from grpo_lite.api.calls import RecipeLike, as_recipe, known_functions, public, unload_model, with_known_functions
+from grpo_lite.base.errors import InputError
+from grpo_lite.display.choice import open_display
+from grpo_lite.recipe import Recipe
+from grpo_lite.recipe.objects import functions_in
+from grpo_lite.run.folder import RunFolder, default_folder
+from grpo_lite.run.watcher import Watcher
+
+
+@public
+def train(
+    recipe: RecipeLike,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    resume: bool = False,
+    on_step: Callable[[dict[str, Any]], object] | None = None,
+    overrides: Sequence[str] | None = None,
+    progress: bool = True,
+    _watcher: Watcher | None = None,
+) -> Path:
+    """Trains by `recipe` into the run folder `out` (default: a new one under `runs/`), and returns that folder.
+
+    `on_step` gets each step's metrics. If it returns False, the run is saved and stops.
+    """
+    if on_step is not None and not callable(on_step):
+        raise InputError("on_step should be a function that takes a step's metrics, such as print.")
+    loaded = as_recipe(recipe, overrides)
+    if out is None and not isinstance(recipe, Recipe):
+        is_run = resume and RunFolder(Path(recipe)).is_run
+        out = Path(recipe) if is_run else default_folder(Path(recipe).stem, resume)
+    if out and resume:
+        loaded = with_known_functions(loaded, RunFolder(Path(out)))
+
+    from grpo_lite.training import trainer  # torch is slow to import, and a mistake in the recipe need not wait
+
+    def remember_functions(run_id: str) -> None:
+        if functions := functions_in(loaded):
+            known_functions[run_id] = functions
+
+    unload_model()
+    with contextlib.nullcontext(_watcher) if _watcher else open_display(progress) as watcher:
+        return trainer.train(loaded, out, resume, watcher, on_step, remember_functions)

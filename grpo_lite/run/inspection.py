@@ -1,0 +1,187 @@
+"""Views into a run's completions, for `inspect` and the report. Logs can be large, so they are read line by line."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from grpo_lite.base.errors import InputError, suggest
+from grpo_lite.data.messages import transcript
+from grpo_lite.recipe import Recipe
+from grpo_lite.rewards.catalogue import BUILTINS
+from grpo_lite.rewards.trial import is_full
+from grpo_lite.run import gain
+from grpo_lite.run.folder import COMPLETIONS, EVALUATIONS, METRICS, RunFolder
+from grpo_lite.run.health import reward_labels
+
+VIEWS = ("best", "worst", "group", "unsolved", "fixed", "broken")
+
+Line = dict[str, Any]  # of `completions.jsonl`, with its prompt and completion as text
+
+
+@dataclass(frozen=True)
+class Filters:
+    limit: int = 3  # items in each view
+    steps: range | None = None
+    group: int | None = None  # its number within its step
+    search: str | None = None  # in the prompt, the gold answer or the completion
+    reward: str | None = None  # to rank by, in place of the total
+    truncated: bool | None = None
+
+    def admits(self, line: Line) -> bool:
+        return self.truncated in (None, line["truncated"]) and self.finds(
+            line["prompt"], line["answer"], line["completion"]
+        )
+
+    def finds(self, *texts: str | None) -> bool:
+        return not self.search or any(self.search.casefold() in (text or "").casefold() for text in texts)
+
+    def score(self, line: Line) -> float | None:
+        return line["rewards"].get(self.reward) if self.reward else line["reward"]
+
+
+def inspect_run(run: RunFolder, filters: Filters, views: Sequence[str] = VIEWS) -> dict[str, Any]:
+    recipe, labels = run.recorded_recipe(), reward_labels(run.read(METRICS))
+    if filters.reward and filters.reward not in labels:
+        raise InputError(f"This run has no reward '{filters.reward}'. {suggest(filters.reward, labels)}")
+
+    def groups() -> Iterator[list[Line]]:
+        return _groups(run, recipe.rollout.group_size, filters)
+
+    makers: dict[str, Callable[[], Any]] = {
+        "best": lambda: _extremes(groups(), filters, sign=1),
+        "worst": lambda: _extremes(groups(), filters, sign=-1),
+        "group": lambda: _one_group(groups(), filters),
+        "unsolved": lambda: _unsolved(groups, filters, filters.reward or _metric(recipe, labels), recipe),
+        "fixed": lambda: _changed(run, filters, sign=1),
+        "broken": lambda: _changed(run, filters, sign=-1),
+    }
+    return {view: makers[view]() for view in views}
+
+
+def _as_text(entry: dict[str, Any]) -> Line:
+    prompt = entry["prompt"] if isinstance(entry["prompt"], str) else transcript(entry["prompt"])
+    completion = transcript(entry["messages"]) if entry.get("messages") else entry["completion"]
+    absent: Line = {"answer": None, "reward": None, "rewards": {}, "truncated": False}
+    return absent | entry | {"prompt": prompt, "completion": completion}
+
+
+def _groups(run: RunFolder, size: int, filters: Filters) -> Iterator[list[Line]]:
+    entries = (x for x in run.entries(COMPLETIONS) if filters.steps is None or x["step"] in filters.steps)
+    for _, of_step in itertools.groupby(entries, key=lambda entry: entry["step"]):
+        groups = []
+        for _, alike in itertools.groupby(of_step, key=lambda entry: entry.get("group") or entry["prompt"]):
+            lines = list(map(_as_text, alike))
+            # Formats 1 and 2 do not number their groups, and a step may draw one prompt twice.
+            width = size if "group" not in lines[0] and len(lines) % size == 0 else len(lines)
+            groups += [lines[at : at + width] for at in range(0, len(lines), width)]
+        for number, group in enumerate(groups, 1):
+            if filters.group in (None, group[0].get("group", number)):
+                yield [{"group": number} | line for line in group]
+
+
+def _extremes(groups: Iterator[list[Line]], filters: Filters, sign: int) -> list[Line]:
+    """At most one from each group, unless a group was asked for. Of equals, the latest come first."""
+
+    def rank(line: Line) -> tuple[float, int]:
+        return sign * (filters.score(line) or 0), line["step"]
+
+    def candidates() -> Iterator[Line]:
+        for group in groups:
+            lines = [line for line in group if filters.admits(line) and filters.score(line) is not None]
+            yield from heapq.nlargest(len(lines) if filters.group else 1, lines, key=rank)
+
+    return heapq.nlargest(filters.limit, candidates(), key=rank)
+
+
+def _one_group(groups: Iterator[list[Line]], filters: Filters) -> list[Line]:
+    """The latest whose rewards differ, or else the latest. Its best completion comes first."""
+
+    def rank(group: list[Line]) -> tuple[bool, int]:
+        return len({filters.score(line) for line in group} - {None}) > 1, group[0]["step"]
+
+    chosen = max((group for group in groups if any(map(filters.admits, group))), key=rank, default=[])
+    return sorted(chosen, key=lambda line: math.inf if (score := filters.score(line)) is None else -score)
+
+
+def _metric(recipe: Recipe, labels: Sequence[str]) -> str | None:
+    """The training reward that says which completions are right, if there is one."""
+    if recipe.eval.metric and (label := recipe.eval.metric.rpartition(":")[2]) in labels:
+        return label
+    return next((label for label in labels if label in BUILTINS and BUILTINS[label].gold), None)
+
+
+def _unsolved(
+    groups: Callable[[], Iterator[list[Line]]], filters: Filters, label: str | None, recipe: Recipe
+) -> dict[str, Any]:
+    """Each with its best try, those with the most tries first. A completion that was not scored is no try."""
+
+    def score(line: Line) -> float | None:
+        return line["rewards"].get(label) if label else line["reward"]
+
+    if label and label == (recipe.eval.metric or "").rpartition(":")[2]:
+        full = recipe.eval.full_marks
+    elif label in BUILTINS and BUILTINS[str(label)].gold:
+        full = 1.0
+    else:
+        full = max((x for group in groups() for line in group if (x := score(line)) is not None), default=math.nan)
+    rule = f"that {label or 'the total reward'} was {full:g}"
+    tries: dict[tuple[str, str | None], Line | None] = {}  # None once it is solved
+    for line in (line for group in groups() for line in group):
+        if (found := score(line)) is None or (best := tries.get(key := (line["prompt"], line["answer"]), line)) is None:
+            continue
+        better = line if found >= (score(best) or 0) else best
+        tries[key] = None if is_full(found, full) or found > full else better | {"tries": best.get("tries", 0) + 1}
+    never = [line for line in tries.values() if line and filters.admits(line)]
+    rows = heapq.nlargest(filters.limit, never, key=lambda line: (line["tries"], line["step"]))
+    return {"rule": rule, "prompts": len(tries), "count": len(never), "rows": rows}
+
+
+def held_out_pairs(evaluations: Sequence[gain.Evaluation]) -> list[dict[str, Any]]:
+    """The rows whose text was kept, in the first and the last of comparable evaluations."""
+    if len(evaluations) < 2 or evaluations[0]["step"]:
+        return []
+    first, last = evaluations[0], evaluations[-1]
+    earlier, pairs = {text["row"]: text for text in first.get("texts", ())}, []
+    for text in last.get("texts", ()):
+        if (row := text["row"]) in earlier:
+            pair = {"row": row, "prompt": text["prompt"], "answer": text["answer"]}
+            for name, evaluation, shown in (("before", first, earlier[row]), ("after", last, text)):
+                pair[name] = {
+                    "completion": _as_text(shown)["completion"],
+                    "score": evaluation["rows"][gain.deciding(last)][row],
+                    "truncated": bool(evaluation["rows"]["truncated"][row]),
+                }
+            pairs.append(pair)
+    return pairs
+
+
+def _changed(run: RunFolder, filters: Filters, sign: int) -> dict[str, Any]:
+    """Held-out rows whose score rose, or fell, from the start to the latest evaluation within the steps."""
+    evaluations = run.read(EVALUATIONS)
+    steps = [x["step"] for x in evaluations if x["step"] and (filters.steps is None or x["step"] in filters.steps)]
+    alike = gain.comparable(evaluations, steps[-1]) if steps else []
+    if len(alike) < 2 or alike[0]["step"]:
+        return {"step": None, "measure": None, "count": 0, "rows": []}
+    measure = gain.deciding(alike[-1])
+    changes = {
+        row: sign * (after - before)
+        for row, (before, after) in enumerate(zip(alike[0]["rows"][measure], alike[-1]["rows"][measure]))
+        if before is not None and after is not None and sign * (after - before) > 1e-12
+    }
+    pairs = [
+        x
+        for x in held_out_pairs(alike)
+        if x["row"] in changes
+        and filters.truncated in (None, x["after"]["truncated"])
+        and filters.finds(x["prompt"], x["answer"], x["before"]["completion"], x["after"]["completion"])
+    ]
+    is_filtered = filters.search or filters.truncated is not None
+    return {
+        "step": steps[-1],
+        "measure": measure,
+        "count": len(pairs if is_filtered else changes),  # formats 1 and 2 kept the text of 12 rows
+        "rows": heapq.nlargest(filters.limit, pairs, key=lambda pair: changes[pair["row"]]),
+    }

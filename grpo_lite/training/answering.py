@@ -1,0 +1,113 @@
+"""Answering prompts with a trained run, or with a recipe's starting model."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpo_lite.base.errors import InputError
+from grpo_lite.data.cells import BadRow
+from grpo_lite.data.dataset import Example
+from grpo_lite.data.messages import Messages, read_prompt, transcript
+from grpo_lite.data.prompts import opened_thinking
+from grpo_lite.data.rows import Needs, Row, read_rows
+from grpo_lite.recipe.schema import Reward, Source, sources_of
+from grpo_lite.rewards.rubric import Rubric
+from grpo_lite.run.moved import require_paths
+from grpo_lite.training import loading
+from grpo_lite.training.engine import Engine, Phase
+from grpo_lite.training.inference import SavedPolicy, set_start
+from grpo_lite.training.preflight import open_player, require_room
+from grpo_lite.training.rolling import roll_out
+
+BATCH = 128  # prompts, whose answers are handed on before the next ones begin
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str  # with tools or an environment, the whole episode
+    messages: Messages  # that it adds to a conversation
+    truncated: bool
+
+
+class Answerer:
+    """The weights are loaded at the first answer, so that a bad prompt need not wait for them."""
+
+    def __init__(self, saved: SavedPolicy) -> None:
+        self.saved, self.recipe, self.start_is_set = saved, saved.trained, False
+        saved.require_original("model.name")
+        if saved.run:
+            require_paths(self.recipe, saved.run.path, ["rollout."])
+        with contextlib.ExitStack() as stack:
+            # Nothing is scored, so the user's rewards stay unloaded.
+            rubric = stack.enter_context(Rubric([Reward(name="answer_format")], 1))
+            self.config, self.prompter, self.player = open_player(saved.recipe, rubric, saved.run)
+            self.close = stack.pop_all().close
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        batch = self.recipe.eval.model_copy(update={"limit": BATCH})  # a batch is planned as an evaluation is
+        return loading.load_for_inference(self.recipe.model_copy(update={"eval": batch}), self.config, self.prompter)
+
+    def from_prompt(self, prompt: Any, where: str = "The prompt") -> Example:
+        if isinstance(prompt, str):
+            prompt = prompt.encode(errors="replace").decode()
+        else:
+            try:
+                prompt = read_prompt(prompt if isinstance(prompt, list) else [None])
+            except BadRow as error:
+                raise InputError(f"{where} is neither text nor a conversation: {error}.") from None
+        if isinstance(prompt, str) and not prompt.strip():
+            raise InputError(f"{where} is empty. Give the question to answer.")
+        return self._example(Row(where, prompt, None, {self.recipe.data.prompt or "question": prompt}))
+
+    def from_file(self, path: Path) -> list[Example]:
+        """Read as the recipe reads its own data, except that gold answers may be absent."""
+        data, first = self.recipe.data, sources_of(self.recipe.data.train)[0]
+        source = Source(path=str(path), prompt=first.prompt, answer=first.answer)
+        return [self._example(row) for row in read_rows(source, data, Needs(gold_may_lack=True))[1]]
+
+    def _example(self, row: Row) -> Example:
+        rendered = self.prompter.render_row(row)
+        if not (tokens := self.prompter.encode([rendered])[0]):
+            raise InputError(f"{row.where} has no tokens. Give the question to answer.")
+        try:
+            require_room(self.config, len(tokens), self.recipe.rollout.max_new_tokens)
+        except InputError as error:
+            raise InputError(f"{row.where} is too long. {error}") from None
+        return Example(row, tokens, opened_thinking(rendered))
+
+    def answer(
+        self,
+        examples: Sequence[Example],
+        temperature: float,
+        seed: tuple[int, ...],
+        base: bool = False,
+        on_text: Callable[[str], None] | None = None,
+    ) -> list[Answer]:
+        """With `base`, as the model that the run began with. `on_text` gets the first reply so far, as it grows."""
+        params = loading.sampling_params(self.recipe, self.prompter)
+        params = dataclasses.replace(params, group_size=1, temperature=temperature)
+        phase: Phase = "rollout" if len(examples) == 1 else "evaluation"
+        engine, decode = self.engine, self.prompter.decode
+        engine.progress.on_tokens = (lambda tokens: on_text(decode(tokens))) if on_text else None
+        with self._as_base() if base and self.saved.adapter else contextlib.nullcontext():
+            groups = roll_out(engine, self.player, examples, params, seed, phase).groups
+        engine.sampler.kept = None
+        answers = []
+        for example, group in zip(examples, groups, strict=True):
+            (completion,) = group.completions
+            text = transcript(group.episodes[0].messages) if self.player else decode(completion.tokens)
+            reply = [{"role": "assistant", "content": example.opening + text}]
+            answers.append(Answer(text, group.episodes[0].messages if self.player else reply, completion.truncated))
+        return answers
+
+    def _as_base(self) -> contextlib.AbstractContextManager[None]:
+        if not self.start_is_set:
+            self.saved.require_original("model.adapter")
+            set_start(self.engine.policy.adapter, self.saved.recipe.model.adapter)
+            self.start_is_set = True
+        return self.engine.policy.adapter.as_at_the_start()
