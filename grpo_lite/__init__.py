@@ -5,6 +5,7 @@ Every other module is internal and may change between releases.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from grpo_lite.base.errors import InputError, RunError
@@ -41,6 +42,11 @@ _HOMES = {
     "plan": "api.planning",
     "train": "api.training",
 }
+
+# Between operators, torch's idle CPU threads spin, by default for 300,000 rounds. On a busy machine that uses up their
+# turns on the cores, and each operator then waits for a thread that has none left. torch reads this when it is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -104,6 +104,8 @@ class LoadedModel:
 
         Each gets the recipe's system prompt and template. With `base`, the model that the run began with answers.
         """
+        if not isinstance(prompts, Iterable):
+            raise InputError(f"Give a text, a conversation or a list of those, and not a {type(prompts).__name__}.")
         given = [prompts] if isinstance(prompts, str | dict) else list(prompts)
         is_conversation = bool(given) and all(isinstance(item, dict) for item in given)
         if isinstance(prompts, str) or is_conversation:

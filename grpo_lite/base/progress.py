@@ -44,5 +44,5 @@ class Progress:
         seconds = time.monotonic() - self.began
         if self.phase == "scoring":
             return f"scoring {self.total} completions, {seconds:.0f} s so far"
-        rate = self.tokens / max(seconds, 1e-3)
-        return f"{self.phase}: {self.done} of {self.total} completions, {rate:,.0f} tokens a second"
+        pace = f"{self.tokens / max(seconds, 1e-3):,.0f} tokens a second" if self.tokens else f"{seconds:.0f} s so far"
+        return f"{self.phase}: {self.done} of {self.total} completions, {pace}"

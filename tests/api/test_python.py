@@ -185,7 +185,9 @@ def test_a_loaded_run_answers_evaluates_and_exports_as_the_commands_do(cli, engi
 
 def test_plan_and_check_return_their_figures(cli, no_weights):
     budget = ["runtime.memory=2GB"]
-    assert grpo_lite.plan(recipe_with(), overrides=budget) == json.loads(cli("plan", "recipe.yaml", "--json", sets=budget).out)
+    assert grpo_lite.plan(recipe_with(), overrides=budget) == json.loads(
+        cli("plan", "recipe.yaml", "--json", sets=budget).out
+    )
     found = grpo_lite.check(recipe_with())
     assert (found["train_rows"], found["held_out_rows"]) == (26, 4)
     assert found["rewards"]["numeric_answer"] == {"gold": 1, "empty": 0}

@@ -25,7 +25,9 @@ SETTINGS = ["data.eval=held.jsonl", "eval.limit=20", "eval.metric=metric.py:odd"
 def trained(tmp_path_factory, model_dir):
     """Two runs. The second holds out the first's last 15 rows, in reverse order, and 5 others."""
     folder = tiny.write_project(tmp_path_factory.mktemp("runs"), model_dir)
-    tiny.write(folder / "metric.py", "def odd(completions, **_):\n    return [sum(x.encode()) % 2 for x in completions]\n")
+    tiny.write(
+        folder / "metric.py", "def odd(completions, **_):\n    return [sum(x.encode()) % 2 for x in completions]\n"
+    )
     for name, numbers in (("held", range(40, 60)), ("other", range(64, 44, -1))):
         rows = [{"question": f"{n}: add one to {n * 7}", "answer": n * 7 + 1} for n in numbers]
         tiny.write(folder / f"{name}.jsonl", "\n".join(map(json.dumps, rows)))
