@@ -73,7 +73,7 @@ def test_on_step_sees_the_metrics_and_stops_and_the_run_resumes_exactly(monkeypa
     grpo_lite.train(recipe_with(), out="whole", on_step=seen.append)
     assert seen == tiny.lines("whole/metrics.jsonl") and len(seen) == 4
     grpo_lite.train(recipe_with(), out="cut", on_step=lambda metrics: metrics["step"] < 1)
-    assert os.listdir("cut/checkpoints") == ["step-1"] and not Path("cut/adapter").exists()
+    assert os.listdir("cut/checkpoints") == ["step-000001"] and not Path("cut/adapter").exists()
     assert "step 1" in repr(grpo_lite.load("cut"))
     grpo_lite.train("cut", resume=True, on_step=lambda metrics: metrics["step"] < 3)  # this process has the closure
     monkeypatch.setattr(calls, "known_functions", {})
@@ -133,9 +133,12 @@ def test_a_closure_keeps_its_time_limit_and_one_that_cannot_be_copied_is_named(n
 def test_tools_and_environments_may_be_local_objects(cli, monkeypatch):
     prize = 0.25
 
-    class Game(grpo_lite.TextEnvironment):
-        def step(self, text):
-            return "Go on.", prize, False
+    class Game:
+        def reset(self, **row):
+            self.won = prize
+
+        def get_reward(self):
+            return self.won
 
     def double(number: int) -> int:
         """Doubles a number.
@@ -148,8 +151,8 @@ def test_tools_and_environments_may_be_local_objects(cli, monkeypatch):
     short = {"train": {"steps": 1}, "data": {"max_prompt_tokens": 900}}
     grpo_lite.train(recipe_with(rewards=[], rollout={"environment": Game, "max_turns": 1}, **short), out="game")
     paid = {line["rewards"]["environment"] for line in tiny.lines("game/completions.jsonl")}
-    assert paid <= {0, prize}
-    grpo_lite.train(recipe_with(rollout={"tools": [double]}, **short), out="tools")
+    assert paid == {prize}
+    grpo_lite.train(recipe_with(rewards=["numeric_answer"], rollout={"tools": [double]}, **short), out="tools")
     monkeypatch.setattr(calls, "known_functions", {})
     cli("export", "tools", "--out", "adapter")
     assert "Doubles a number." in tiny.read("adapter/chat_template.jinja")

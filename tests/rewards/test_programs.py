@@ -94,11 +94,13 @@ def test_the_walls(sandbox, tmp_path, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "private")
     (tmp_path / "mine.txt").write_text("private", encoding="utf-8")
     assert python("import os\nos.environ.get('MY_TOKEN', 'absent')") == "'absent'\n"
+    assert python("open('a.txt', 'w').write('kept')\nopen('a.txt').read()") == "'kept'\n"
     with socket.create_server(("127.0.0.1", 0)) as server:
         attempts = [
             f"open({str(tmp_path / 'mine.txt')!r}).read()",
             f"open({str(tmp_path / 'new.txt')!r}, 'w')",
             f"open({__file__!r}).read()",
+            "open('a.txt').read()",  # of an earlier sandbox
             f"import socket\nsocket.create_connection({server.getsockname()!r}, 1)",
             "import os\nos.fork()",
             "import subprocess, sys\nsubprocess.run([sys.executable, '-V'])",
@@ -117,6 +119,15 @@ def test_the_walls(sandbox, tmp_path, monkeypatch):
 def test_code_that_never_ends_scores_0(sandbox):
     endless = ["while True: pass", "import time\ntime.sleep(999)", "while True: print('x' * 9999)"]
     assert unit_tests(endless, [TESTS] * 3, seconds=0.5) == [0] * 3
+
+
+def test_code_neither_crashes_the_trainer_nor_writes_to_its_screen(sandbox, capfd):
+    deep = "import sys\nsys.setrecursionlimit(10**7)\ndef add(a, b): return [*map(add, [a], [b])]"
+    loud = (
+        f"import contextlib, os\nfor fd in (1, 2):\n    with contextlib.suppress(OSError): os.write(fd, b'loud')\n{ADD}"
+    )
+    assert unit_tests([deep, loud, deep, ADD], [TESTS] * 4) == [0, 1, 0, 1]
+    assert "loud" not in "".join(capfd.readouterr())
 
 
 def test_with_no_sandbox_check_refuses(cli, project, monkeypatch):
