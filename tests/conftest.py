@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -20,6 +21,13 @@ def model_dir(tmp_path_factory):
     import tiny
 
     return tiny.save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Every command collects garbage as it ends. Going over all of torch and transformers each time would be slow."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

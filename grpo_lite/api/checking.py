@@ -40,7 +40,7 @@ def check(
         if checked.demonstrations:
             first = checked.demonstrations[0].trajectory
             say(
-                f"{len(checked.demonstrations):,} demonstrations. The first goes on from its prompt with:",
+                f"\n{len(checked.demonstrations):,} demonstrations. The first goes on from its prompt with:",
                 console=console,
             )
             say(checked.prompter.tokenizer.decode(first.tokens), "cyan", console)

@@ -123,8 +123,8 @@ def _with_unread_parameters(name: str, revision: str | None, config: Any) -> Any
         found = [key for key in keys if key in stored]
         if not found or any(stored[key].shape != parameter.shape for key in found):
             return None
-        # Some vectors are stored in fp32 on purpose, such as the rates of Qwen3.5's decay.
-        first, *others = (functools.partial(stored[key].read, dtype if parameter.ndim > 1 else None) for key in found)
+        as_stored = ".linear_attn." in keys[0] and parameter.ndim == 1  # Qwen3.5's rates of decay are fp32 on purpose
+        first, *others = (functools.partial(stored[key].read, None if as_stored else dtype) for key in found)
         if not all(other().equal(first()) for other in others):  # the config ties what the files keep apart
             return None
         unread = UnreadParameter(placeholder(parameter.shape, dtype), requires_grad=False)

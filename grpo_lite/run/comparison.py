@@ -143,11 +143,4 @@ def paired_table(result: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
             interval = "too few rows" if x["low"] is None else f"{signed(x['low'])} to {signed(x['high'])}"
             cells = [signed(x["mean"]), interval, "clear of noise" if x["clear_of_noise"] else "within noise"]
         rows.append([name, str(step), f"{score:.1%}" if is_share else f"{score:.3f}", *cells])
-    return [
-        f"{held_out['rows']} common held-out rows",
-        "step",
-        held_out["measure"],
-        "difference",
-        "95% interval",
-        "",
-    ], rows
+    return [f"{held_out['rows']} shared rows", "step", held_out["measure"], "difference", "95% interval", ""], rows

@@ -139,6 +139,11 @@ def blocks(group: int, size: int, tensor_cores: bool) -> dict[str, Any]:
     return {"BLOCK_HEADS": heads, "BLOCK_KEYS": keys, "BLOCK_SIZE": block_size, "TENSOR_CORES": tensor_cores}
 
 
+def warps_for(block_size: int) -> int:
+    """Gemma 4's heads of 512 need the registers of twice as many."""
+    return WARPS if block_size <= 256 else 2 * WARPS
+
+
 def forward(
     q: Tensor, keys: Tensor, values: Tensor, tables: PageTables, scale: float, softcap: float | None, window: int | None
 ) -> Tensor:
@@ -171,7 +176,7 @@ def forward(
         WINDOW=window or 0,
         HAS_CAP=bool(softcap),
         **tiles,
-        num_warps=WARPS,
+        num_warps=warps_for(tiles["BLOCK_SIZE"]),
         maxnreg=REGISTERS,
     )
     merge_kernel[(rows * heads,)](partial, lse, out, value_size, parts, tiles["BLOCK_SIZE"], num_warps=WARPS)

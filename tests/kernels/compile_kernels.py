@@ -47,7 +47,8 @@ def decode_variants(capability, half):
         tiles = attention.blocks(heads // key_heads, size, capability >= 80 and kind != "*fp32")
         constants = dict(HEADS=heads, GROUP=heads // key_heads, SIZE=size, VALUE_SIZE=size, PAGE=16, WINDOW=window)
         constants |= tiles | {"HAS_CAP": size == 256}
-        yield attention.parts_kernel, constants, pointers("q keys values", kind), attention.WARPS, True
+        warps = attention.warps_for(tiles["BLOCK_SIZE"])
+        yield attention.parts_kernel, constants, pointers("q keys values", kind), warps, True
     for size, parts in ((128, 1), (256, attention.MAX_PARTS)):
         constants = dict(VALUE_SIZE=size, PARTS=parts, BLOCK_SIZE=size)
         yield attention.merge_kernel, constants, pointers("out", half), attention.WARPS, True

@@ -70,15 +70,15 @@ def test_a_missing_tensor_or_a_cut_file_is_named(tmp_path):
 
 def test_loading_holds_one_linear_layer_at_a_time(tmp_path, monkeypatch):
     tiny.model(num_hidden_layers=4).save_pretrained(tmp_path)
-    read, alive, most = files._read, weakref.WeakSet(), []
+    read, alive, most = files.Stored.read, weakref.WeakSet(), []
 
-    def counted(file, key, dtype=None):
-        tensor = read(file, key, dtype)
-        if "proj" in key:
+    def counted(stored, dtype=None):
+        tensor = read(stored, dtype)
+        if "proj" in stored.key:
             alive.add(tensor.untyped_storage())
         most.append(len(alive))
         return tensor
 
-    monkeypatch.setattr(files, "_read", counted)
+    monkeypatch.setattr(files.Stored, "read", counted)
     assemble(read_model(str(tmp_path), None), Hardware(tiny.DEVICE, torch.float32), LoraSpec(), nf4=True)
     assert len(most) == 4 * 9 + 3 and max(most) == 1

@@ -57,7 +57,7 @@ def test_recipes_as_people_save_them(recipe, encoding):
         ("data.template=Q:", "must contain {prompt}"),
         ("data.train={hub: a, task: arithmetic}", "exactly one"),
         ("rewards.3.weight=1", "from 0 to 0"),
-        ("rewards=[]", "at least 1"),
+        ("rewards=[]", "at least one"),
         ("lora=4", "mapping"),
         ("steps", "key=value"),
     ],

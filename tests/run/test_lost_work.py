@@ -16,7 +16,7 @@ import tiny
 
 from grpo_lite.export import exporting
 from grpo_lite.run import files, gain, saved
-from grpo_lite.training import preflight
+from grpo_lite.training import tokenizing
 from grpo_lite.training.engine import Engine
 
 pytestmark = [
@@ -166,7 +166,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(cli, train, monk
             return datetime.datetime.now() - datetime.timedelta(days=40)
 
     with monkeypatch.context() as patch:
-        patch.setattr(preflight, "datetime", LongAgo)
+        patch.setattr(tokenizing, "datetime", LongAgo)
         train("model.name=dated", out="whole")
         train("model.name=dated", "train.steps=2")
     if not stored_date:
@@ -221,7 +221,7 @@ def test_a_checkpoint_may_be_pruned_under_its_reader(cli, train, monkeypatch, co
     train()
     shutil.move("run/checkpoints/step-000004", "next")
     tiny.write("run/run.json", json.dumps(json.loads(tiny.read("run/run.json")) | {"finished": False}))
-    owner, name = (saved, "digest") if when == "while it is copied" else (preflight, "Prompter")
+    owner, name = (saved, "digest") if when == "while it is copied" else (tokenizing, "Prompter")
     original = getattr(owner, name)
 
     def the_trainer_goes_on(*args):

@@ -79,14 +79,14 @@ def test_compare_pairs_rows_by_what_they_are_and_not_by_their_place(trained, cli
     result = json.loads(cli("compare", *runs, "--json", "--out", "both.html").out)
     a, b = (marks(run, -1) for run in runs)
     common = a.keys() & b.keys()
-    assert set(result["settings"]) == {"data.eval", "train.seed"} and result["settings"]["train.seed"] == [0, 5]
+    assert set(result["settings"]) == {"data.eval.path", "train.seed"} and result["settings"]["train.seed"] == [0, 5]
     assert result["held_out"]["rows"] == len(common) == 15
     difference = result["held_out"]["differences"][1]
     wins, losses = (sum(b[x] - a[x] == sign for x in common) for sign in (1, -1))
     assert difference["mean"] == pytest.approx((wins - losses) / 15) and wins + losses
     up, down = (wins + 1) / 17, (losses + 1) / 17  # Bonett and Price
     assert difference["high"] == pytest.approx(up - down + 1.96 * ((up + down - (up - down) ** 2) / 17) ** 0.5, 1e-3)
-    assert "train.seed" in tiny.read("both.html") and "15 common held-out rows" in cli("compare", *runs).out
+    assert "train.seed" in tiny.read("both.html") and "15 shared rows" in cli("compare", *runs).out
     assert "two or more" in cli("compare", runs[0], runs[0], status=2).err
     cli("compare", runs[0], "nowhere", status=2)
 
@@ -132,7 +132,7 @@ def test_a_file_is_answered_in_batches_and_in_order(trained, cli, monkeypatch):
     printed = cli("generate", trained / "a", "--file", "new.csv", sets=["eval.limit=0"])
     answers = [json.loads(line) for line in printed.out.splitlines()]
     assert [(x["prompt"], x["completion"]) for x in answers] == [(x["prompt"], x["completion"]) for x in texts]
-    assert 0 < len(widths) <= 2 * 8
+    assert 0 < len(widths) <= 3 * 8  # two batches and the start-up check; one by one would take 20 * 8
     cli("generate", trained / "a", "--file", "absent.csv", status=2)
     cli("generate", trained / "a", status=2)
 
@@ -145,7 +145,7 @@ def test_a_long_phase_says_how_far_it_is_off_a_terminal(cli, monkeypatch):
 
     def wait_for_a_tick(*args, **kwargs):
         count = len(seen)
-        while len(seen) < count + 2:
+        while 0 < len(seen) < count + 2:  # there are none during the start-up checks
             time.sleep(0.001)
         return step(*args, **kwargs)
 

@@ -160,7 +160,8 @@ def test_a_stored_run_of_each_format_opens_whole_without_unpickling(cli, monkeyp
     shutil.copytree(tiny.FIXTURES / f"format-{version}", "old")
     os.chdir("old")
     monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("torch.load unpickles"))
-    assert {path.suffix for path in Path("run").rglob("*")} <= {"", ".json", ".jsonl", ".yaml", ".safetensors", ".html"}
+    harmless = {"", ".json", ".jsonl", ".yaml", ".safetensors", ".html", ".jinja"}
+    assert {path.suffix for path in Path("run").rglob("*")} <= harmless
     stored = json.loads(Path("run/eval.json").read_bytes())
     assert json.loads(cli("eval", "run", "--json", sets=CPU).out)["after"] == pytest.approx(stored["after"])
     assert Path(cli("report", "run").out.strip()).exists()
@@ -236,6 +237,7 @@ def test_a_process_with_only_flat_groups_or_none_does_not_hang(train):
 def test_two_processes_equal_one_in_a_cold_start_and_in_episodes(train):
     shutil.copy(tiny.FIXTURES / "format-3/mine.py", "mine.py")
     sets = "rollout.environment=mine.py:Game", "rollout.max_turns=2", "rollout.stop=[e, t]", "rollout.tool_processes=1"
+    sets += ("rewards=[numeric_answer]",)
     sets += "rollout.max_new_tokens=48", "train.steps=2", "train.learning_rate=1e-3"
     sets += ("sft={data: rows.jsonl, completion: answer, batch_size: 13}",)
     train("one", *sets)

@@ -54,13 +54,17 @@ def test_a_run_learns_and_leaves_a_whole_folder(cli, model_dir):
     assert (again["before"], again["after"]) == (result["before"], result["after"])
 
 
-@pytest.mark.parametrize("name", builtin_recipes())
+@pytest.mark.parametrize("name", sorted(set(builtin_recipes()) - {"mbpp"}))  # that one is in test_programs.py
 def test_each_builtin_recipe_runs_and_its_gold_earns_full_marks(cli, name, model_dir):
     sets = [f"model.name={model_dir}", "train.steps=2", "rollout.max_new_tokens=40", "eval.limit=2"]
-    sets += ["data.max_prompt_tokens=400"]
-    if name not in ("quickstart", "countdown"):
+    sets += ["data.max_prompt_tokens=600", "train.prompts_per_step=2", "rollout.group_size=2"]
+    if name == "arc":
+        options = {"text": ["one", "two"], "label": ["A", "B"]}
+        rows = [{"question": f"What is {n} / {n}?", "choices": options, "answerKey": "A"} for n in range(1, 12)]
+        tiny.write("rows.jsonl", "\n".join(map(json.dumps, rows)))
+    if name not in ("quickstart", "quickstart-tools", "countdown", "extraction"):
         sets += ["data.train=rows.jsonl", "data.eval=null"]
-    table = cli("check", name, sets=sets).out.partition("on empty replies")[2]
+    table = cli("check", name, sets=sets).out.partition("on empty replies")[2].partition("\n\n")[0]
     assert {line.split()[2] for line in table.strip().splitlines() if "overlong" not in line} == {"1.00"}
     cli("train", name, "--out", "run", sets=[*sets, "rollout.max_new_tokens=6"])
     assert [line["step"] for line in tiny.lines("run/metrics.jsonl")] == [1, 2]
@@ -112,7 +116,7 @@ def test_only_stop_ids_come_from_the_generation_config(cli):
         tiny.save_model(name)
         Path(name, "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9]} | extra), encoding="utf-8")
         printed = cli("train", "recipe.yaml", "--out", f"{name}-run", sets=[f"model.name={name}", "train.steps=1"])
-        assert "temperature 1, top-p 1, top-k off; stop ids [2, 7, 9]" in printed.err
+        assert "temperature 1, top-p 1, top-k off, min-p 0; stop ids [2, 7, 9]" in printed.err
     assert tiny.lines("plain-run/completions.jsonl") == tiny.lines("leaky-run/completions.jsonl")
 
 
