@@ -30,6 +30,10 @@ def quick_collections():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     monkeypatch.setattr("grpo_lite.rewards.criterion.RETRY_SECONDS", (0.01, 0.02))

@@ -81,7 +81,8 @@ def _answer(text: str, seconds: float) -> str | None:
 
 
 def in_worker(_finish: Any, do: str, **arguments: Any) -> str | None:
-    return _answer(**arguments) if do == "answer" else _open_session(**arguments)
+    jobs: dict[str, Any] = {"open": _open_session, "answer": _answer}
+    return jobs[do](**arguments)
 
 
 class WebAssembly:
