@@ -19,11 +19,12 @@ lint: $(VENV)/.installed-dev
 # The version that the tests run on in CI. We call some of torch's private operators, so not just the newest.
 TORCH ?= torch==2.13.0
 
+# --no-compile leaves Python to compile only the few modules that it imports.
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet "$(TORCH)" -e .
+	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)" -e .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet -e ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile -e ".[dev]"
 	touch $@

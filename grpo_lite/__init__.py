@@ -46,7 +46,7 @@ _HOMES = {
 # Between operators, torch's idle CPU threads spin, by default for 300,000 rounds. On a busy machine that uses up their
 # turns on the cores, and each operator then waits for a thread that has none left. Importing torch reads this.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "0")
 
 
 def __getattr__(name: str) -> Any:
