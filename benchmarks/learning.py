@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
     parser.add_argument("--head", choices=["dense", "int8"], default="dense")
     args = parser.parse_args()
-    print("| Loss | Seed | Reward, first and last three steps | Held-out accuracy | 95% interval | Minutes | Warnings |")
+    print("| Loss | Seed | Reward, first and last 3 steps | Held-out accuracy | 95% interval | Minutes | Warnings |")
     for loss in args.losses:
         for seed in args.seeds:
             folder, start = RunFolder(args.out / f"{args.recipe}-{loss}-{args.head}-{seed}"), time.perf_counter()
