@@ -16,6 +16,8 @@ from grpo_lite.base.errors import InputError, brief
 from grpo_lite.data.rows import Messages, Row
 from grpo_lite.recipe.schema import RESERVED_VARIABLES, Data
 
+SEPARATOR = "\ue000\ue001"  # private-use characters, which no template writes
+
 
 @dataclass(frozen=True)
 class Prompter:
@@ -75,13 +77,23 @@ class Prompter:
     def render_rows(self, rows: Sequence[Row]) -> list[str]:
         """Several at once, which is much faster where they are alike."""
         conversations = [self.messages(row.prompt, row.templated) for row in rows]
-        if (
-            self.chats
-            and rows
-            and not any(row.variables or x[-1]["role"] == "assistant" for row, x in zip(rows, conversations))
-        ):
-            return self.apply_template(conversations, add_generation_prompt=True)
+        alike = self.chats and not any(row.variables for row in rows)
+        if alike and len(rows) > 2 and all(_is_plain_question(messages) for messages in conversations):
+            texts = self._render_in_one_pass(conversations)
+            if len(texts) == len(rows) and all(texts[at] == self.render_row(rows[at]) for at in (0, -1)):
+                return texts
         return [self.render_row(row) for row in rows]
+
+    def _render_in_one_pass(self, conversations: list[Messages]) -> list[str]:
+        """Puts the template inside a loop, since starting it costs more than running it. Empty if it cannot be."""
+        body = self._dated_template.removesuffix("\n")  # as Jinja drops a template's last line break
+        looped = "{% for messages in all_conversations %}\n" + body + "{{ between_conversations }}{% endfor %}"
+        variables = {"all_conversations": conversations, "between_conversations": SEPARATOR}
+        try:
+            text = self.apply_template(conversations[0], chat_template=looped, add_generation_prompt=True, **variables)
+        except InputError:
+            return []
+        return text.split(SEPARATOR)[:-1]
 
     def render(self, prompt: str | Messages, variables: dict[str, Any] | None = None, templated: bool = False) -> str:
         messages = self.messages(prompt, templated)
@@ -91,11 +103,11 @@ class Prompter:
         options = {name: value for name, value in (variables or {}).items() if name not in RESERVED_VARIABLES}
         return self.apply_template(messages, **options, add_generation_prompt=not begun, continue_final_message=begun)
 
-    def apply_template(self, messages: Messages | list[Messages], **options: Any) -> Any:
+    def apply_template(self, messages: Messages, chat_template: str | None = None, **options: Any) -> Any:
         options = self.data.chat_template_kwargs | options | ({"tools": self.tools} if self.tools else {})
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, chat_template=self._dated_template, **options
+                messages, tokenize=False, chat_template=chat_template or self._dated_template, **options
             )
         except (jinja2.TemplateError, ValueError, TypeError) as error:
             raise InputError(
@@ -146,6 +158,12 @@ class Prompter:
         """Asked after every token, so only the last few are read. A token holds at least one byte."""
         tail = self.decode(tokens[-1 - max(len(text.encode()) for text in self.stop_texts) :])
         return any(text in tail for text in self.stop_texts)
+
+
+def _is_plain_question(messages: Messages) -> bool:
+    """Only roles and texts, which transformers hands to a template as they are, and no reply to continue."""
+    plain = all(len(message) == 2 and isinstance(message.get("content"), str) for message in messages)
+    return plain and messages[-1]["role"] != "assistant"
 
 
 def common_start(texts: Sequence[str]) -> str:
