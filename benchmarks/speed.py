@@ -8,6 +8,7 @@ in every group. Times are per completion token, since the two sample different c
 
 import argparse
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -114,10 +115,12 @@ def run_side(module: str, job: dict, folder: Path) -> dict:
     """The side's steps, and the peak resident memory of its whole process, loading included."""
     job_file, result_file, log = folder / "job.json", folder / "result.json", folder / "log.txt"
     job_file.write_text(json.dumps(job), encoding="utf-8")
+    environment = dict(os.environ)
+    if "trl" in job:  # importing grpo_lite has set this here, and TRL's users do not have it
+        environment.pop("GOMP_SPINCOUNT", None)
     with log.open("wb") as output:
-        process = psutil.Popen(
-            [sys.executable, "-m", module, job_file, result_file], stdout=output, stderr=subprocess.STDOUT
-        )
+        command = [sys.executable, "-m", module, job_file, result_file]
+        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=environment)
         resident = 0
         while process.poll() is None:
             resident = max(resident, process.memory_info().rss)
