@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,7 +34,11 @@ def _unreadable(judge: Criterion, row: Row) -> str:
         return str(tests_problem(row))
     if judge.reward.name == "json_fields":
         return "the answer is no JSON object; if the fields are in columns, list those in the reward's args.fields"
-    hint = "; if it is an option's number or text, set data.choices" if judge.reward.name == "multiple_choice" else ""
+    hint = ""
+    if judge.reward.name == "multiple_choice":
+        hint = "; if it is an option's number or text, set data.choices"
+    elif judge.reward.name == "numeric_answer" and re.search(r"\d,\d|\d\.\d{3}\.\d", row.answer or ""):
+        hint = "; if this file's decimal mark is the comma, set data.decimal=comma"
     return f"{judge.label} cannot read one gold answer in {brief(repr((row.answer or '')[-80:]))}{hint}"
 
 

@@ -94,6 +94,8 @@ FAULTS = [
     ("a.csv", 'question,answer\n"open,2\n"b",3\nc,4\n', "line 2: a quote is not closed"),
     ("a.csv", "question,Answer,answer\na,1,2\n", "two columns are named 'answer'"),
     ("a.csv", "question;answer\na;1,250\n", "line 2: .*data.decimal"),
+    ("a.tsv", "question\tanswer\na\t1.249\nb\t3,5\n", "line 3: .*data.decimal=comma"),
+    ("a.tsv", "question\tanswer\na\t1.249\nb\t1.200.000\n", "line 3: .*data.decimal=comma"),
     ("a.csv", "question,answer\n" + "x" * 2**21 + ",1\n", "line 2: .*1,048,576"),
     ("a.csv", "question,answer\na,#DIV/0!\n", "line 2: .*error value"),
     ("a.csv", "question,answer\na,(7)\n", "line 2: .*may be a negative"),
