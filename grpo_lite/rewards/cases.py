@@ -5,16 +5,26 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from grpo_lite.base.errors import brief
 from grpo_lite.base.text import as_text
 from grpo_lite.data.cells import structured
 
-_UNITTEST = """
-def _run(case):
-    result = __import__("unittest").TestResult()
-    suite = __import__("unittest").TestSuite([case])
-    suite.run(result)
-    assert result.wasSuccessful()
-_run({}({!r}))
+# Runs one method of a class of tests, as unittest or pytest would.
+_METHOD = """
+def _run(kind, name):
+    import unittest
+    if issubclass(kind, unittest.TestCase):
+        result = unittest.TestResult()
+        unittest.TestSuite([kind(name)]).run(result)
+        assert result.wasSuccessful()
+        return
+    if hasattr(kind, "setup_class"):
+        getattr(kind.setup_class, "__func__", kind.setup_class)(kind)
+    case = kind()
+    if setup := getattr(case, "setup_method", None):
+        setup(*[getattr(case, name)][: setup.__code__.co_argcount - 1])
+    getattr(case, name)()
+_run({}, {!r})
 """
 
 
@@ -48,12 +58,22 @@ def read_cases(tests: Any, setup: Any = None) -> Cases:
                 statements += ast.parse(item.strip()).body
             except (SyntaxError, RecursionError, MemoryError) as error:
                 raise ValueError(f"a test is not valid Python ({error})") from None
+    _refuse_empty_checks(statements)
     _add_statements(cases, statements)
     if not cases.pairs and not any(cases.counted):
-        raise ValueError(
-            "the tests assert nothing. If they define a function such as `check`, add the line that calls it"
-        )
+        raise ValueError("the tests assert nothing")
     return cases
+
+
+def _refuse_empty_checks(statements: list[ast.stmt]) -> None:
+    """Those that look like a test, but that wrong code would pass."""
+    for node in (node for statement in statements for node in ast.walk(statement)):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare):
+            raise ValueError(f"`{brief(ast.unparse(node))}` checks nothing; put `assert` before it")
+        if isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple) and node.test.elts:
+            raise ValueError(f"`{brief(ast.unparse(node))}` asserts a tuple, which is always true; drop its brackets")
+        if isinstance(node, ast.AsyncFunctionDef) and node.name.startswith("test"):
+            raise ValueError(f"`{node.name}` is async, and such tests cannot be run")
 
 
 def _asserts(node: ast.AST, through: set[str]) -> bool:
@@ -67,7 +87,7 @@ def _asserts(node: ast.AST, through: set[str]) -> bool:
 
 
 def _add_statements(cases: Cases, statements: list[ast.stmt]) -> None:
-    """Functions and `unittest` methods named test* are called, as pytest would, unless the program does that."""
+    """Functions and methods named test* are called, as pytest would, unless the program does that."""
     statements = [inner for x in statements for inner in (x.body if _is_main_guard(x) else [x])]  # type: ignore[attr-defined]
     statements = [x for x in statements if not ast.unparse(x).startswith(("unittest.main(", "pytest.main("))]
     nodes = [node for statement in statements for node in ast.walk(statement)]
@@ -75,20 +95,43 @@ def _add_statements(cases: Cases, statements: list[ast.stmt]) -> None:
     statements = [x for x in statements if _is_needed(x, named)]
     holders = (node.value for node in nodes if isinstance(node, ast.Attribute))
     cases.modules = {x.id for x in holders if isinstance(x, ast.Name)} & sys.stdlib_module_names
+
+    functions = [x for x in statements if isinstance(x, ast.FunctionDef)]
     checkers: set[str] = set()
+    while more := {x.name for x in functions if x.name not in checkers and _asserts(x, checkers)}:
+        checkers |= more
+    classes: dict[str, tuple[bool, list[str]]] = {}
     calls = []
-    for statement in statements:
-        defines = isinstance(statement, ast.FunctionDef | ast.ClassDef)
-        cases.add(ast.unparse(statement), counted=not defines and _asserts(statement, checkers))
-        if isinstance(statement, ast.FunctionDef) and _asserts(statement, checkers):
-            checkers.add(statement.name)
-            if statement.name.startswith("test") and statement.name not in named and not statement.args.args:
-                calls.append(f"{statement.name}()")
-        elif isinstance(statement, ast.ClassDef) and any("TestCase" in ast.unparse(x) for x in statement.bases):
-            methods = (x.name for x in statement.body if isinstance(x, ast.FunctionDef) and x.name.startswith("test"))
-            calls += [_UNITTEST.format(statement.name, method) for method in methods]
+    for at, statement in enumerate(statements):
+        if not isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            cases.add(ast.unparse(statement), counted=_asserts(statement, checkers))
+            continue
+        alias = f"_definition_{at}"  # a later one may have the same name
+        cases.add(f"{ast.unparse(statement)}\n{alias} = {statement.name}", counted=False)
+        if isinstance(statement, ast.ClassDef):
+            is_collected, methods = classes[statement.name] = _test_methods(statement, classes)
+            calls += [_METHOD.format(alias, method) for method in methods if is_collected]
+            is_left_out = bool(methods) and not is_collected and _asserts(statement, checkers)
+        else:
+            is_collected = statement.name.startswith("test") and not statement.args.args
+            if is_collected and statement.name in checkers and statement.name not in named:
+                calls.append(f"{alias}()")
+            is_left_out = not is_collected and statement.name in checkers
+        if is_left_out and statement.name not in named:
+            raise ValueError(f"the tests never run `{statement.name}`; add the line that calls it")
     for call in calls:
         cases.add(call, counted=True)
+
+
+def _test_methods(definition: ast.ClassDef, earlier: dict[str, tuple[bool, list[str]]]) -> tuple[bool, list[str]]:
+    """Whether pytest would run a class's tests, and their names, inherited ones included."""
+    is_collected = definition.name.startswith("Test")
+    methods = [x.name for x in definition.body if isinstance(x, ast.FunctionDef) and x.name.startswith("test")]
+    for base in map(ast.unparse, definition.bases):
+        base_is_collected, inherited = earlier.get(base, ("TestCase" in base, []))
+        is_collected |= base_is_collected
+        methods += [method for method in inherited if method not in methods]
+    return is_collected, methods
 
 
 def _is_main_guard(statement: ast.stmt) -> bool:

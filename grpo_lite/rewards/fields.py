@@ -92,10 +92,19 @@ def json_fields(
     **columns: Any,
 ) -> list[float]:
     """The share of fields that are right, of the gold ones and any made up. `fields` names gold columns."""
+    if isinstance(fields, str):
+        fields = [fields]
+    has_columns = bool(fields) and all(name in columns for name in fields)
+    if not all(
+        len(golds) == len(completions) for golds in ([columns[x] for x in fields] if has_columns else [answer or ()])
+    ):
+        raise InputError(
+            "json_fields needs a gold for each completion: in `answer`, or in the columns that `fields` lists."
+        )
     validator, scores = checked_schema(json_schema) if json_schema else None, []
     for at, completion in enumerate(completions):
         row = {name: values[at] for name, values in columns.items() if name in fields}
-        gold = gold_object(answer[at] if answer else None, row, fields if len(row) == len(fields) else ())
+        gold = gold_object(answer[at] if answer else None, row, fields if has_columns else ())
         given = only_object(after_thinking(completion_text(completion)))
         if not gold or not given or (validator and not validator.is_valid(given)):
             scores.append(0.0)

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import psutil
 from annotated_types import Ge, Gt
 
+from grpo_lite.base.errors import InputError
 from grpo_lite.rewards.answers import after_thinking, completion_text
 from grpo_lite.rewards.cases import Cases, read_cases
 from grpo_lite.sandbox.box import Box, Ended, Limits, Message
@@ -92,6 +93,8 @@ def unit_tests(
     **_: Any,
 ) -> list[float | None]:
     """1 if the reply's code passes all of its row's `tests`; with `partial`, the share that it passes."""
+    if len(tests) != len(completions):
+        raise InputError(f"unit_tests needs one entry of `tests` for each of its {len(completions)} completions.")
     sandbox_name()
     runs = [_Run(code_of(completion_text(completion)), Limits(seconds, memory_mb)) for completion in completions]
 

@@ -5,6 +5,7 @@ import json
 import pytest
 import tiny
 
+from grpo_lite import InputError
 from grpo_lite.rewards import json_fields
 from grpo_lite.rewards.rubric import Rubric
 from grpo_lite.rollout.decoder import Decoder
@@ -57,3 +58,11 @@ def test_a_group_is_scored_while_others_decode_with_the_same_results(cli, projec
     cli("train", "recipe.yaml", "--out", "early", sets=[*sets, "rewards=[{name: 'mine.py:f', per_group: true}]"])
     assert "decode" in events[events.index(1) :]
     assert tiny.adapter_of("early").equal(tiny.adapter_of("late"))
+
+
+def test_a_direct_call_without_a_gold_for_each_reply_is_refused():
+    replies = ['{"name": "Ann"}']
+    assert json_fields(replies, fields="name", name=["Ann"]) == [1]
+    for golds in ({"fields": ["nmae"], "name": ["Ann"]}, {"answer": replies * 2}, {}):
+        with pytest.raises(InputError, match="a gold for each"):
+            json_fields(replies, **golds)

@@ -7,6 +7,7 @@ import pytest
 import tiny
 
 from grpo_lite.rewards import unit_tests
+from grpo_lite.rewards.cases import read_cases
 from grpo_lite.sandbox import choice
 from grpo_lite.sandbox.tool import python
 
@@ -53,6 +54,42 @@ def test_right_code_passes_tests_of_every_form_and_other_code_fails_them(sandbox
     codes, tests = zip(*RIGHT)
     assert unit_tests(codes, tests) == [1] * len(RIGHT)
     assert unit_tests(["def add(a, b): return a\nprint(0)"] * len(RIGHT), tests) == [0] * len(RIGHT)
+
+
+WEAK, STRONG = "assert add(0, 0) == 0", "assert add(1, 2) == 3"
+
+
+def test_no_test_is_left_out_beside_one_that_wrong_code_passes(sandbox):
+    method = f"    def test_it(self): {STRONG}\n"
+    forms = [
+        f"class TestAdd:\n{method}",
+        "class TestAdd:\n    def setup_class(cls): cls.a = 1\n    def setup_method(self, method): self.b = 2\n"
+        "    def test_it(self): assert add(self.a, self.b) == 3",
+        f"import unittest\nclass Base(unittest.TestCase): pass\nclass Sums(Base):\n{method}",
+        f"import unittest\nclass Mixin:\n{method}class Sums(Mixin, unittest.TestCase): pass",
+        f"def test_it(): {STRONG}\ndef test_it(): {WEAK}",
+        f"def test_it(): later()\ndef later(): {STRONG}",
+    ]
+    tests = [[WEAK, form] for form in forms]
+    assert unit_tests([ADD] * len(forms), tests) == [1] * len(forms)
+    assert unit_tests(["def add(a, b): return 0"] * len(forms), tests) == [0] * len(forms)
+
+
+@pytest.mark.parametrize(
+    ("test", "message"),
+    [
+        ("add(1, 2) == 3", "put `assert` before it"),
+        ("assert (add(1, 2) == 3, 'sum')", "always true"),
+        ("def check(f):\n    assert f(1, 2) == 3", "never run `check`"),
+        ("def test_it(a):\n    assert add(a, 0) == a", "never run `test_it`"),
+        (f"def test_it(): {STRONG}\ndef main(): test_it()", "never run `main`"),
+        (f"class Sums:\n    def test_it(self): {STRONG}", "never run `Sums`"),
+        (f"async def test_it(): {STRONG}", "async"),
+    ],
+)
+def test_a_check_that_cannot_fail_is_refused(test, message):
+    with pytest.raises(ValueError, match=message):
+        read_cases([WEAK, test])
 
 
 def test_a_share_of_the_tests_and_tests_that_cannot_cross_over(sandbox):
@@ -154,4 +191,4 @@ def test_a_run_on_rows_of_mbpps_shape(sandbox, cli, project, model_dir):
     assert line["rewards/unit_tests/mean"] == 0 <= line["time/rewards"] < line["time/rollout"]
     assert "assert f(0) ==" in tiny.lines("run/completions.jsonl")[0]["prompt"]
     tiny.write("a.jsonl", json.dumps(rows[0] | {"test_list": ["def check(f):\n    assert f()"]}))
-    assert "line 1: the tests assert nothing" in cli("check", "mbpp", sets=sets, status=2).err
+    assert "line 1: the tests never run `check`" in cli("check", "mbpp", sets=sets, status=2).err
