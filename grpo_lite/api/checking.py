@@ -86,10 +86,10 @@ def _describe(checked: Checked, rubric: Rubric, console: Console) -> None:
     if answer := model_answer(rubric, first):
         say("Its gold answer, as the rewards are tried on it:", console=console)
         say(answer + "\n", "cyan", console)
-    rows = [
-        [t.label, f"{t.weight:g}", *(_mean(s) if s else "needs --sample" for s in (t.gold, t.blank))]
-        for t in checked.trials
-    ]
+    rows = []
+    for trial in checked.trials:
+        gold, blank = (_mean(scores) if scores else "needs --sample" for scores in (trial.gold, trial.blank))
+        rows.append([trial.label, f"{trial.weight:g}", "no solutions" if trial.label == "unit_tests" else gold, blank])
     if rows:
         console.print(table(["Reward", "weight", "on gold answers", "on empty replies"], rows))
 

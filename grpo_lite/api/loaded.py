@@ -106,6 +106,8 @@ class LoadedModel:
         """
         if not isinstance(prompts, Iterable):
             raise InputError(f"Give a text, a conversation or a list of those, and not a {type(prompts).__name__}.")
+        if hasattr(prompts, "columns"):  # a DataFrame iterates over its columns' names
+            raise InputError("Give one column of the table, such as table['question'], and not the whole table.")
         given = [prompts] if isinstance(prompts, str | dict) else list(prompts)
         is_conversation = bool(given) and all(isinstance(item, dict) for item in given)
         if isinstance(prompts, str) or is_conversation:

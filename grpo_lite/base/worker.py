@@ -73,7 +73,7 @@ def load(target: str | Packed) -> Callable[..., Any]:
     module = _module(home)
     if not callable(function := getattr(module, name, None)):
         known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise LookupError(f"{Path(home).name} has no function '{name}'. {suggest(name, known)}")
+        raise LookupError(f"{Path(home).name} has no function or class '{name}'. {suggest(name, known)}")
     return function
 
 

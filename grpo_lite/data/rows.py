@@ -206,7 +206,7 @@ def report(source: str, problems: list[str], data: Data, kept: int) -> None:
     )
     count = f"{len(problems):,} bad row{'s' * (len(problems) > 1)}"
     if problems and (data.bad_rows == "error" or not kept):
-        fix = "Correct them, or set data.bad_rows=skip to train without them."
+        fix = "Correct them, or set data.bad_rows=skip to leave them out."
         if not kept:
             fix = "No row is usable. Check that the settings under data, and the rewards, suit this file."
         raise InputError(f"{source} has {count}:{listing}\n{fix}")

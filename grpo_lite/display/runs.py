@@ -71,7 +71,9 @@ def _group(lines: Sequence[dict[str, Any]], full: bool) -> None:
 def _changed(verb: str, found: dict[str, Any], full: bool) -> None:
     if found["step"] is None:
         return say(
-            f"\nHeld-out rows that training {verb}: there is no evaluation to set against the start.", "bold", out
+            f"\nHeld-out rows that training {verb}: these steps have no evaluation to set against the start.",
+            "bold",
+            out,
         )
     rows = [
         [

@@ -90,7 +90,7 @@ class Lanes:
     def __exit__(self, *_: object) -> None:
         for lane in self.lanes:
             lane.thread.shutdown(cancel_futures=True)
-            if lane.worker.process and lane.settings.environment:
+            if lane.loaded_in == lane.life and lane.settings.environment:
                 lane.release()
             lane.worker.close()
 

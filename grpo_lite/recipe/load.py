@@ -79,7 +79,9 @@ def _find(path_or_name: str | os.PathLike[str]) -> Path:
     if path.is_dir():
         run = next((folder for folder in path.parents if (folder / "run.json").is_file()), "the --out of `train`")
         raise InputError(f"{path} is a folder, but not a run's. Give a recipe file, or the run folder: {run}.")
-    raise InputError(f"'{path_or_name}' is neither a recipe file nor a built-in recipe. {suggest(path.stem, builtins)}")
+    raise InputError(
+        f"'{path_or_name}' is no recipe file, run folder or built-in recipe. {suggest(path.stem, builtins)}"
+    )
 
 
 def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
@@ -197,7 +199,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if dotted.startswith("data.choices"):
         return "data.choices: should be a column's name, or a list of such names."
     if problem["type"] == "string_pattern_mismatch":
-        return f"{dotted}: should be file.py:name (got {brief(repr(problem['input']), 80)})."
+        built_in = ", or the built-in python" if dotted.startswith("rollout.tools") else ""
+        return f"{dotted}: should be file.py:name{built_in} (got {brief(repr(problem['input']), 80)})."
     if dotted == "recipe" and problem["type"] == "value_error":
         return problem["msg"].removeprefix("Value error, ") + "."
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")

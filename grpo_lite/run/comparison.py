@@ -105,6 +105,9 @@ def _held_out(runs: Sequence[RunFolder], names: Sequence[str]) -> dict[str, Any]
     notes = ["An interval covers the choice of rows, and not the luck of a run: compare seeds to see that."]
     if len(gradings) > 1 or len({x["judged_by"] for x in last}) > 1:
         notes.insert(0, "The runs' metrics are not the same, so a difference may be the metric's and not the model's.")
+    for name, run, x in zip(names, runs, last):
+        if not run.info()["finished"]:
+            notes.insert(0, f"{name} is unfinished, and its last evaluation is of step {x['step']}.")
     columns = [[other[key] for key in scored] for other in scores]
     return {
         "rows": len(scored),
@@ -141,6 +144,9 @@ def paired_table(result: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
         cells = ["", "", ""]
         if x:
             interval = "too few rows" if x["low"] is None else f"{signed(x['low'])} to {signed(x['high'])}"
-            cells = [signed(x["mean"]), interval, "clear of noise" if x["clear_of_noise"] else "within noise"]
+            verdict = "clear of noise" if x["clear_of_noise"] else "within noise"
+            if not x["clear_of_noise"] and x["low"] is not None and not x["low"] <= 0 <= x["high"]:
+                verdict = "too few rows changed"
+            cells = [signed(x["mean"]), interval, verdict]
         rows.append([name, str(step), f"{score:.1%}" if is_share else f"{score:.3f}", *cells])
     return [f"{held_out['rows']} shared rows", "step", held_out["measure"], "difference", "95% interval", ""], rows

@@ -46,6 +46,9 @@ def inspect_run(run: RunFolder, filters: Filters, views: Sequence[str] = VIEWS) 
     recipe, labels = run.recorded_recipe(), reward_labels(run.read(METRICS))
     if filters.reward and filters.reward not in labels:
         raise InputError(f"This run has no reward '{filters.reward}'. {suggest(filters.reward, labels)}")
+    last = max((line["step"] for line in run.entries(METRICS)), default=0)
+    if filters.steps and filters.steps[0] > last:
+        raise InputError(f"This run has only reached step {last}. Choose an earlier --step.")
 
     def groups() -> Iterator[list[Line]]:
         return _groups(run, recipe.rollout.group_size, filters)
@@ -121,13 +124,15 @@ def _unsolved(
     def score(line: Line) -> float | None:
         return line["rewards"].get(label) if label else line["reward"]
 
+    remark = ""
     if label and label == (recipe.eval.metric or "").rpartition(":")[2]:
         full = recipe.eval.full_marks
     elif label in BUILTINS and BUILTINS[str(label)].gold:
         full = 1.0
     else:
         full = max((x for group in groups() for line in group if (x := score(line)) is not None), default=math.nan)
-    rule = f"that {label or 'the total reward'} was {full:g}"
+        remark = ", the highest seen; set eval.metric to say what is right"
+    rule = f"that {label or 'the total reward'} was {full:g}{remark}"
     tries: dict[tuple[str, str | None], Line | None] = {}  # None once it is solved
     for line in (line for group in groups() for line in group):
         if (found := score(line)) is None or (best := tries.get(key := (line["prompt"], line["answer"]), line)) is None:

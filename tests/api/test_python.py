@@ -174,6 +174,7 @@ def test_a_loaded_run_answers_evaluates_and_exports_as_the_commands_do(cli, engi
     for mistake, message in [
         (lambda: trained.generate(["Hello", 7]), "Prompt 2"),
         (lambda: trained.generate(7), "text"),
+        (lambda: trained.generate(pandas.DataFrame({"question": prompts})), "one column"),
         (lambda: trained.generate("Hello", temperature=-1), "temperature"),
         (lambda: trained.export("other", format="onnx"), "gguf"),
         (lambda: grpo_lite.load("recipe.yaml").export("other"), "Train it first"),

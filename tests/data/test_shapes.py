@@ -268,7 +268,7 @@ def test_a_map_function_changes_and_drops_rows():
     assert rows(write("a.jsonl", {"n": 1}, {"n": 2}, {"n": 3}), "data.map=prepare.py:f") == [("6?", "7"), ("2?", "7")]
     with pytest.raises(InputError, match=r"line 2: data.map raised ZeroDivisionError.*prepare.py, line 2"):
         rows(write("a.jsonl", {"n": 1}, {"n": 0}), "data.map=prepare.py:f")
-    with pytest.raises(InputError, match="has no function 'g'"):
+    with pytest.raises(InputError, match="has no function or class 'g'"):
         rows("a.jsonl", "data.map=prepare.py:g")
 
 

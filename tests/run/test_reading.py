@@ -67,6 +67,7 @@ def test_inspect_agrees_with_the_logs_and_the_report_shows_the_same(trained, cli
     assert all(not x["truncated"] for x in inspect("--finished")["best"])
     assert "letters" in cli("inspect", run, "--reward", "leters", status=2).err
     assert "range" in cli("inspect", run, "--step", "3-1", status=2).err
+    assert "only reached step" in cli("inspect", run, "--step", 99, status=2).err
     assert "never solved" in cli("inspect", run).out
 
     page = tiny.read(run / "report.html")
@@ -89,6 +90,10 @@ def test_compare_pairs_rows_by_what_they_are_and_not_by_their_place(trained, cli
     assert "train.seed" in tiny.read("both.html") and "15 shared rows" in cli("compare", *runs).out
     assert "two or more" in cli("compare", runs[0], runs[0], status=2).err
     cli("compare", runs[0], "nowhere", status=2)
+    assert "unfinished" not in cli("compare", *runs).out
+    info = shutil.copytree(runs[1], Path("stopped")) / "run.json"
+    tiny.write(info, json.dumps(json.loads(tiny.read(info)) | {"finished": False}))
+    assert "stopped is unfinished" in cli("compare", runs[0], "stopped").out
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
