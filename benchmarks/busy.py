@@ -1,6 +1,6 @@
 """How much other programs slow a step on a CPU, by how long torch's idle threads spin.
 
-python -m benchmarks.busy --spins 300000 3000 0
+python -m benchmarks.busy --spins 300000 1000 0
 """
 
 import argparse
@@ -43,7 +43,7 @@ def stop(processes: list[subprocess.Popen]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--spins", nargs="+", default=["300000", "0"], help="OpenMP's default, and ours")
+    parser.add_argument("--spins", nargs="+", default=["300000", "1000"], help="OpenMP's default, and ours")
     parser.add_argument("--programs", type=int, default=4)
     args = parser.parse_args()
     print("| Spins | Seconds a step, alone | Beside the programs | Ratio |", flush=True)

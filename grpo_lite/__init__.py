@@ -44,9 +44,10 @@ _HOMES = {
 }
 
 # Between operators, torch's idle CPU threads spin, by default for 300,000 rounds. On a busy machine that uses up their
-# turns on the cores, and each operator then waits for a thread that has none left. Importing torch reads this.
+# turns on the cores, and each operator then waits for a thread that has none left. With no spinning at all, each
+# small operator waits for a thread to wake. Importing torch reads this.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "0")
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 def __getattr__(name: str) -> Any:
