@@ -17,6 +17,7 @@ from grpo_lite.objective import Objective
 from grpo_lite.recipe.schema import Loss
 from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.scheduler import Scheduler
+from grpo_lite.sandbox.choice import SANDBOXES
 from grpo_lite.training.metrics import reward_metrics
 from grpo_lite.training.preflight import open_rubric, preflight
 from grpo_lite.training.trainer import weigh
@@ -97,6 +98,15 @@ def test_tokens_masks_loss_and_gradient_are_trls_and_nothing_is_computed_twice(f
     gradient = torch.cat([theirs[key].grad.flatten() for key in policy.adapter.trained])
     assert sums[0].item() == pytest.approx(expected.item(), abs=2e-5) and abs(expected.item()) > 0.1
     assert (policy.adapter.grad - gradient).norm() < 5e-4 * gradient.norm()
+
+
+def test_the_python_tool_runs_the_models_code_within_an_episode(policy, monkeypatch):
+    if all(kind.missing() for kind in SANDBOXES.values()):
+        pytest.skip("no sandbox is installed")
+    scripted(monkeypatch, [[call("python", code=code), "1"] for code in ("sum(range(5))", "1 / 0")])
+    (scored,), _ = play(engine_of(policy), 2, "rollout.tools=[python]")
+    worked, failed = (x.messages[1]["content"] for x in scored.attempts)
+    assert worked == "10\n" and "ZeroDivisionError" in failed
 
 
 def test_each_way_that_a_turn_goes_wrong_has_its_outcome_and_its_metric(policy, monkeypatch):
