@@ -25,6 +25,7 @@ def train(
     overrides: Sequence[str] | None = None,
     progress: bool = True,
     _watcher: Watcher | None = None,
+    _owns_stdout: bool = False,
 ) -> Path:
     """Trains by `recipe` into the run folder `out` (default: a new one under `runs/`), and returns that folder.
 
@@ -46,5 +47,5 @@ def train(
             known_functions[run_id] = functions
 
     unload_model()
-    with contextlib.nullcontext(_watcher) if _watcher else open_display(progress) as watcher:
+    with contextlib.nullcontext(_watcher) if _watcher else open_display(progress, _owns_stdout) as watcher:
         return trainer.train(loaded, out, resume, watcher, on_step, remember_functions)

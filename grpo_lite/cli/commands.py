@@ -63,7 +63,7 @@ def train(
 
     with forgiving_output():  # the run folder is the result, so a terminal or pipe that closes must not stop the run
         try:
-            training.train(recipe, out, resume=resume, overrides=overrides)
+            training.train(recipe, out, resume=resume, overrides=overrides, _owns_stdout=True)
         except Interrupted as stop:
             say(stop, "yellow")
             raise typer.Exit(128 + stop.signal) from None

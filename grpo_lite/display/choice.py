@@ -2,15 +2,21 @@
 
 import contextlib
 
-from grpo_lite.display.output import err, in_notebook
+from grpo_lite.display.output import err, in_notebook, out
 from grpo_lite.run.watcher import Watcher
 
 
-def open_display(shown: bool = True) -> contextlib.AbstractContextManager[Watcher]:
+def open_display(shown: bool = True, owns_stdout: bool = False) -> contextlib.AbstractContextManager[Watcher]:
+    """A program that calls us may print data of its own, so its standard output is left alone."""
     from grpo_lite.display import notebook, terminal, training  # they import torch
 
     if not shown:
         return contextlib.nullcontext(Watcher())
+    display: training.Display
     if in_notebook():
-        return notebook.NotebookDisplay()
-    return terminal.TerminalDisplay() if err.is_terminal and not err.is_dumb_terminal else training.Display()
+        display = notebook.NotebookDisplay()
+    else:
+        display = terminal.TerminalDisplay() if err.is_terminal and not err.is_dumb_terminal else training.Display()
+    if owns_stdout or in_notebook():
+        display.results = out
+    return display

@@ -12,7 +12,7 @@ from grpo_lite.base.choices import GB
 from grpo_lite.base.errors import brief
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.base.progress import Progress
-from grpo_lite.display.output import err, out, say
+from grpo_lite.display.output import err, say
 from grpo_lite.display.views import show_plan
 from grpo_lite.planner.plan import Plan
 from grpo_lite.rollout.trajectory import SamplingParams
@@ -38,6 +38,7 @@ class Display(Watcher):
 
     def __init__(self) -> None:
         self.steps, self.predicted, self.last_line = 0, 0.0, time.monotonic()
+        self.results = err  # where the closing lines go
         self.over = threading.Event()
         self.ticker: threading.Thread | None = None
 
@@ -131,5 +132,5 @@ class Display(Watcher):
         phases = {"SFT: ": folder / "sft", "GRPO: ": folder} if (folder / "sft").is_dir() else {"": folder}
         for label, phase in phases.items():
             if (result := phase / "eval.json").exists():
-                say(label + verdict(json.loads(result.read_bytes())), "bold", out)
-        say(f"Adapter: {folder / 'adapter'}\nReport:  {folder / 'report.html'}", console=out)
+                say(label + verdict(json.loads(result.read_bytes())), "bold", self.results)
+        say(f"Adapter: {folder / 'adapter'}\nReport:  {folder / 'report.html'}", console=self.results)
