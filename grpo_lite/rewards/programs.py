@@ -108,7 +108,7 @@ def unit_tests(
         return sum(results) / len(results) if partial else float(all(results))
 
     setups = test_setup_code or [None] * len(runs)
-    all_cases = [read_cases(*row) for _, *row in zip(runs, tests, setups, strict=True)]
+    all_cases = [read_cases(*row) for row in zip(tests, setups, strict=True)]
     pool = ThreadPoolExecutor(workers())
     try:
         scores = list(pool.map(score, runs, all_cases))

@@ -43,10 +43,11 @@ class Filters:
 
 
 def inspect_run(run: RunFolder, filters: Filters, views: Sequence[str] = VIEWS) -> dict[str, Any]:
-    recipe, labels = run.recorded_recipe(), reward_labels(run.read(METRICS))
+    recipe, history = run.recorded_recipe(), run.read(METRICS)
+    labels = reward_labels(history)
     if filters.reward and filters.reward not in labels:
         raise InputError(f"This run has no reward '{filters.reward}'. {suggest(filters.reward, labels)}")
-    last = max((line["step"] for line in run.entries(METRICS)), default=0)
+    last = max((line["step"] for line in history), default=0)
     if filters.steps and filters.steps[0] > last:
         raise InputError(f"This run has only reached step {last}. Choose an earlier --step.")
 
