@@ -18,12 +18,16 @@ def _run(kind, name):
         unittest.TestSuite([kind(name)]).run(result)
         assert result.wasSuccessful()
         return
-    if hasattr(kind, "setup_class"):
-        getattr(kind.setup_class, "__func__", kind.setup_class)(kind)
+    def hook(owner, hook_name, argument):
+        if found := getattr(owner, hook_name, None):
+            function = getattr(found, "__func__", found)
+            function(*[owner, argument][: function.__code__.co_argcount])
+    hook(kind, "setup_class", None)
     case = kind()
-    if setup := getattr(case, "setup_method", None):
-        setup(*[getattr(case, name)][: setup.__code__.co_argcount - 1])
+    hook(case, "setup_method", getattr(case, name))
     getattr(case, name)()
+    hook(case, "teardown_method", getattr(case, name))
+    hook(kind, "teardown_class", None)
 _run({}, {!r})
 """
 

@@ -68,6 +68,8 @@ def test_no_test_is_left_out_beside_one_that_wrong_code_passes(sandbox):
         f"import unittest\nclass Base(unittest.TestCase): pass\nclass Sums(Base):\n{method}",
         f"import unittest\nclass Mixin:\n{method}class Sums(Mixin, unittest.TestCase): pass",
         f"def test_it(): {STRONG}\ndef test_it(): {WEAK}",
+        f"class TestAdd:\n    def test_it(self): pass\n    def teardown_method(self): {STRONG}",
+        f"class TestAdd:\n    def test_it(self): pass\n    @classmethod\n    def teardown_class(cls): {STRONG}",
         f"def test_it(): later()\ndef later(): {STRONG}",
     ]
     tests = [[WEAK, form] for form in forms]
