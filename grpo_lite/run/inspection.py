@@ -135,14 +135,20 @@ def _unsolved(
         remark = ", the highest seen; set eval.metric to say what is right"
     rule = f"that {label or 'the total reward'} was {full:g}{remark}"
     tries: dict[tuple[str, str | None], Line | None] = {}  # None once it is solved
+    matching = set()  # the prompts with a try that the filters admit
     for line in (line for group in groups() for line in group):
-        if (found := score(line)) is None or (best := tries.get(key := (line["prompt"], line["answer"]), line)) is None:
+        if (found := score(line)) is None:
+            continue
+        key = line["prompt"], line["answer"]
+        if filters.admits(line):
+            matching.add(key)
+        if (best := tries.get(key, line)) is None:
             continue
         better = line if found >= (score(best) or 0) else best
         tries[key] = None if is_full(found, full) or found > full else better | {"tries": best.get("tries", 0) + 1}
-    never = [line for line in tries.values() if line and filters.admits(line)]
+    never = [line for key, line in tries.items() if line and key in matching]
     rows = heapq.nlargest(filters.limit, never, key=lambda line: (line["tries"], line["step"]))
-    return {"rule": rule, "prompts": len(tries), "count": len(never), "rows": rows}
+    return {"rule": rule, "prompts": len(matching), "count": len(never), "rows": rows}
 
 
 def held_out_pairs(evaluations: Sequence[gain.Evaluation]) -> list[dict[str, Any]]:

@@ -55,6 +55,8 @@ def test_inspect_agrees_with_the_logs_and_the_report_shows_the_same(trained, cli
     assert views["worst"][0]["reward"] == min(x["reward"] for x in logged)
     solved = {x["prompt"] for x in logged if x["rewards"]["numeric_answer"] == 1}
     assert {x["prompt"] for x in views["unsolved"]["rows"]} == {x["prompt"] for x in logged} - solved
+    one = inspect("--search", views["unsolved"]["rows"][0]["prompt"])["unsolved"]
+    assert (one["count"], one["prompts"]) == (1, 1)
     before, after = marks(run, 0), marks(run, -1)
     assert len(before) == 20 and before != after
     assert {x["prompt"] for x in views["fixed"]["rows"]} == {x for x in before if after[x] > before[x]}
