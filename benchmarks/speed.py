@@ -8,7 +8,6 @@ in every group. Times are per completion token, since the two sample different c
 
 import argparse
 import json
-import os
 import random
 import statistics
 import subprocess
@@ -115,12 +114,9 @@ def run_side(module: str, job: dict, folder: Path) -> dict:
     """The side's steps, and the peak resident memory of its whole process, loading included."""
     job_file, result_file, log = folder / "job.json", folder / "result.json", folder / "log.txt"
     job_file.write_text(json.dumps(job), encoding="utf-8")
-    environment = dict(os.environ)
-    if "trl" in job:  # importing grpo_lite has set this here, and TRL's users do not have it
-        environment.pop("GOMP_SPINCOUNT", None)
     with log.open("wb") as output:
         command = [sys.executable, "-m", module, job_file, result_file]
-        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=environment)
+        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
         resident = 0
         while process.poll() is None:
             resident = max(resident, process.memory_info().rss)
@@ -173,6 +169,9 @@ def compare(args: argparse.Namespace, workload: str, folder: Path) -> dict:
     }
     for memory in args.memory:
         result["ours"][memory] = run_side("benchmarks.speed_ours", job | {"memory": memory}, folder)
+    if args.same_blas:
+        options = {"memory": args.memory[0], "same_blas": True}
+        result["ours"][f"{args.memory[0]}, same BLAS"] = run_side("benchmarks.speed_ours", job | options, folder)
     for setting in args.trl:
         batch, *flags = setting.split("+")
         options = {"micro_batch": int(batch), "checkpointing": False} | dict.fromkeys(flags, True)
@@ -205,6 +204,7 @@ def main() -> None:
     parser.add_argument("--warmup", type=int, default=0, help="steps left out; use 1 on a GPU, which compiles kernels")
     parser.add_argument("--prompts", type=int, default=2, help="per step")
     parser.add_argument("--memory", nargs="+", default=["auto"], help="our budgets to run")
+    parser.add_argument("--same-blas", action="store_true", help="also run ours on TRL's BLAS, without oneDNN")
     parser.add_argument(
         "--trl", nargs="*", default=["4"], help="TRL's settings: BATCH[+checkpointing][+continuous_batching]"
     )

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grpo_kernels import matmul_fp32
+from grpo_kernels.matmul import matmul_fp32, product_into
 
 # On some CPUs its import warns that it could not fetch an inference kernel, which is never used here.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -116,7 +116,7 @@ class AdaptedLinear(nn.Module):
             low = scaled_product(x, pair[0].t(), self.scale)
             out = low @ pair[1].t()
         for rows, weight in self.base_parts():
-            out[:, rows].addmm_(x, weight.t(), beta=int(pair is not None))
+            product_into(out[:, rows], x, weight.t(), add=pair is not None)
             del weight  # or it would lie beside the next part
         return out if self.bias is None else out.add_(self.bias), low
 
@@ -124,7 +124,7 @@ class AdaptedLinear(nn.Module):
         """d_out[N, out] @ the base weight."""
         d_x = d_out.new_empty((len(d_out), self.in_features))
         for rows, weight in self.base_parts():
-            d_x.addmm_(d_out[:, rows], weight, beta=int(rows.start > 0))
+            product_into(d_x, d_out[:, rows], weight, add=rows.start > 0)
             del weight
         return d_x
 

@@ -1,9 +1,26 @@
-"""16-bit matrix products with an fp32 result."""
+"""Matrix products that are summed in fp32, by whichever library is faster."""
 
 import torch
 from torch import Tensor
 
+from grpo_kernels import onednn
+
 SLICE = 2048
+
+
+def product_into(out: Tensor, x: Tensor, weight: Tensor, add: bool) -> None:
+    """Writes `x @ weight` to `out`, or adds it before the sum is rounded. Not differentiable."""
+    if onednn.suits(x, weight):
+        onednn.product_into(out, x, weight, add)
+    else:
+        out.addmm_(x, weight, beta=int(add))
+
+
+def project_fp32(x: Tensor, weight: Tensor) -> Tensor:
+    """`matmul_fp32` for a `weight` whose shape recurs."""
+    if onednn.suits(x, weight):
+        return onednn.product_into(x.new_empty((len(x), weight.shape[1])), x, weight)
+    return matmul_fp32(x, weight)
 
 
 def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
