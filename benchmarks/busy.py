@@ -1,6 +1,6 @@
 """How much other programs slow a step on a CPU, by how long torch's idle threads spin.
 
-python -m benchmarks.busy --spins 300000 1000 0
+python -m benchmarks.busy --spins 300000 1000 ours
 """
 
 import argparse
@@ -32,7 +32,7 @@ def measure(programs: int) -> None:
     finally:
         stop(others)
     alone, busy = (seconds[1] + seconds[2]) / 2, seconds[3]
-    print(f"| {os.environ['GOMP_SPINCOUNT']} | {alone:.1f} | {busy:.1f} | {busy / alone:.1f} |", flush=True)
+    print(f"| {os.environ.get('GOMP_SPINCOUNT', 'ours')} | {alone:.1f} | {busy:.1f} | {busy / alone:.1f} |", flush=True)
 
 
 def stop(processes: list[subprocess.Popen]) -> None:
@@ -43,13 +43,13 @@ def stop(processes: list[subprocess.Popen]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--spins", nargs="+", default=["300000", "1000"], help="OpenMP's default, and ours")
+    parser.add_argument("--spins", nargs="+", default=["300000", "ours"], help="300000 is OpenMP's default")
     parser.add_argument("--programs", type=int, default=4)
     args = parser.parse_args()
     print("| Spins | Seconds a step, alone | Beside the programs | Ratio |", flush=True)
     for spins in args.spins:  # each in a process of its own, since torch reads it once
         command = [sys.executable, "-c", f"from benchmarks.busy import measure; measure({args.programs})"]
-        subprocess.run(command, env=os.environ | {"GOMP_SPINCOUNT": spins}, check=True)
+        subprocess.run(command, env=os.environ | ({} if spins == "ours" else {"GOMP_SPINCOUNT": spins}), check=True)
 
 
 if __name__ == "__main__":

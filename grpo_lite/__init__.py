@@ -5,7 +5,6 @@ Every other module is internal and may change between releases.
 """
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
 
 from grpo_lite.base.errors import InputError, RunError
@@ -42,12 +41,6 @@ _HOMES = {
     "plan": "api.planning",
     "train": "api.training",
 }
-
-# Between operators, torch's idle CPU threads spin, by default for 300,000 rounds. On a busy machine that uses up their
-# turns on the cores, and each operator then waits for a thread that has none left. With no spinning at all, each
-# small operator waits for a thread to wake. Importing torch reads this.
-if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 def __getattr__(name: str) -> Any:

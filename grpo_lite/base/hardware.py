@@ -18,6 +18,7 @@ import torch
 from grpo_kernels import Backend, triton_problem
 from grpo_lite.base.errors import InputError
 from grpo_lite.base.nvidia import list_cards
+from grpo_lite.base.spinning import spin_only_on_free_cores
 
 log = logging.getLogger(__name__)
 
@@ -145,6 +146,8 @@ def pick_hardware(section: RuntimeSection) -> Hardware:
     if cuda:
         context = _open_context(device)
         torch.cuda.set_device(device)
+    else:
+        spin_only_on_free_cores()
     if section.device == "auto" and not cuda and (problem := unused_card()):
         log.warning("Running on the CPU, which is far slower. %s", problem)
     dtype = pick_dtype(section.dtype, torch.cuda.get_device_capability(device) if cuda else None)

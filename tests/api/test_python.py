@@ -212,13 +212,6 @@ def test_bad_data_in_memory_is_refused_with_its_cause(rows, message, no_weights)
         grpo_lite.train(recipe_with(rows()))
 
 
-def test_importing_is_quick_and_waiting_threads_do_not_spin_for_long():
-    code = "import os, sys, grpo_lite.cli; print('torch' in sys.modules, os.environ.get('GOMP_SPINCOUNT'))"
-    plain = {name: value for name, value in os.environ.items() if name not in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")}
-
-    def run(**variables):
-        return subprocess.check_output([sys.executable, "-c", code], env=plain | variables, text=True).split()
-
-    imported, spins = run()
-    assert imported == "False" and int(spins) <= 10_000
-    assert run(GOMP_SPINCOUNT="7")[1] == "7" and run(OMP_WAIT_POLICY="ACTIVE")[1] == "None"
+def test_importing_does_not_load_torch():
+    code = "import sys, grpo_lite.cli; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False"]
