@@ -172,6 +172,9 @@ def compare(args: argparse.Namespace, workload: str, folder: Path) -> dict:
     if args.same_blas:
         options = {"memory": args.memory[0], "same_blas": True}
         result["ours"][f"{args.memory[0]}, same BLAS"] = run_side("benchmarks.speed_ours", job | options, folder)
+    if args.torch_kernels:
+        options = {"memory": args.memory[0], "kernels": "torch"}
+        result["ours"][f"{args.memory[0]}, torch kernels"] = run_side("benchmarks.speed_ours", job | options, folder)
     for setting in args.trl:
         batch, *flags = setting.split("+")
         options = {"micro_batch": int(batch), "checkpointing": False} | dict.fromkeys(flags, True)
@@ -204,7 +207,8 @@ def main() -> None:
     parser.add_argument("--warmup", type=int, default=0, help="steps left out; use 1 on a GPU, which compiles kernels")
     parser.add_argument("--prompts", type=int, default=2, help="per step")
     parser.add_argument("--memory", nargs="+", default=["auto"], help="our budgets to run")
-    parser.add_argument("--same-blas", action="store_true", help="also run ours on TRL's BLAS, without oneDNN")
+    parser.add_argument("--same-blas", action="store_true", help="also run ours without oneDNN, as on an Intel CPU")
+    parser.add_argument("--torch-kernels", action="store_true", help="also run ours without its C or Triton kernels")
     parser.add_argument(
         "--trl", nargs="*", default=["4"], help="TRL's settings: BATCH[+checkpointing][+continuous_batching]"
     )

@@ -17,7 +17,8 @@ def main(job_file: str, result_file: str) -> None:
     job = json.loads(Path(job_file).read_bytes())
     if job.get("same_blas"):
         torch.backends.mkldnn.enabled = False
-    recipe, steps, seen = load_recipe(job["recipe"], [f"runtime.memory={job['memory']}"]), [], []
+    settings = [f"runtime.memory={job['memory']}", f"runtime.kernels={job.get('kernels', 'auto')}"]
+    recipe, steps, seen = load_recipe(job["recipe"], settings), [], []
     with tempfile.TemporaryDirectory() as out, open_session(recipe, out, False, Watcher()) as session:
         policy = session.engine.policy
         # A replayed CUDA graph runs no hooks, so on a GPU this leaves out the decoded tokens.

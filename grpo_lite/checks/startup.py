@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 # What each path gives way to, and how that is said.
 FALLBACKS: dict[str, tuple[Any, str]] = {
     "dense_copies": (False, "Decoding without dense copies of the weights"),
-    "decode_kernels": ("torch", "Decoding with the PyTorch kernels instead of Triton's"),
+    "decode_kernels": ("torch", "Decoding with the PyTorch kernels instead of the fused ones"),
     "loss_kernels": ("torch", "Using the PyTorch kernels for the loss instead of Triton's"),
     "delta_kernels": ("torch", "Using the PyTorch kernels for the delta rule instead of flash-linear-attention's"),
     "fused_attention": (False, "Using tiled attention instead of the fused kernel"),
@@ -84,7 +84,7 @@ def _on_plain_path(policy: Policy, reason: str) -> Policy:
 
 
 def _check_operations(policy: Policy, trial: RolloutPlan, training: bool) -> Policy:
-    hardware = policy.hardware
+    hardware, fused = policy.hardware, policy.paths.decode_kernels
 
     def check(path: str, function: Callable[..., Problem], cases: Iterable[tuple[Any, ...]]) -> None:
         nonlocal policy
@@ -98,11 +98,11 @@ def _check_operations(policy: Policy, trial: RolloutPlan, training: bool) -> Pol
             for attention in {dataclasses.replace(x, shares=None): None for x in policy.spec.attentions}
         ]
         check("fused_attention", operations.fused_attention_problem, attentions)
-        check("decode_kernels", operations.decode_attention_problem, attentions)
+        check("decode_kernels", operations.decode_attention_problem, [(*case, fused) for case in attentions])
         rules = [(hardware, mixer) for mixer in set(policy.spec.recurrences) if mixer.heads]
         check("delta_kernels", operations.delta_rule_problem, rules)
-        check("decode_kernels", operations.delta_step_problem, rules)
-    check("decode_kernels", operations.layer_kernel_problem, [(policy,)])
+        check("decode_kernels", operations.delta_step_problem, [(*case, fused) for case in rules])
+    check("decode_kernels", operations.layer_kernel_problem, [(policy, fused)])
     if policy.head:
         check("loss_kernels", operations.loss_kernel_problem, [(hardware, policy.head)])
     if training:

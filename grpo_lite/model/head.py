@@ -37,7 +37,7 @@ class Head:
         if self.weight_scales is not None:
             product = int8_product(hidden, self.weight, self.weight_scales, backend)
         elif self.weight.dtype == torch.float32:
-            product = dense_product(hidden, self.weight.t()).contiguous()
+            product = dense_product(hidden, self.weight.t(), backend=backend).contiguous()
         else:
             product = matmul_fp32(hidden.to(self.weight.dtype), self.weight.t())
         return self.finish(product if self.bias is None else product.add_(self.bias))

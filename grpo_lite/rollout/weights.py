@@ -48,7 +48,7 @@ class Projection:
 
     def merge_into(self, memory: Tensor) -> None:
         """Dequantises to fp32, adds the adapter, and rounds once."""
-        self.copy = dense_view(memory, self.layers[0].in_features, sum(self.widths))
+        self.copy = dense_view(memory, self.layers[0].in_features, sum(self.widths), self.backend)
         for layer, target in zip(self.layers, self.copy.t().split(self.widths)):
             for rows, weight in layer.unrounded_chunks():
                 if layer.pair:
@@ -59,7 +59,7 @@ class Projection:
         """x[N, in] -> [N, out] for each layer."""
         if self.copy is None:
             return [self._apart(layer, x) for layer in self.layers]
-        out = dense_product(x, self.copy, self.bias)
+        out = dense_product(x, self.copy, self.bias, self.backend)
         return out.split_with_sizes(self.widths, dim=1) if len(self.widths) > 1 else [out]
 
     def single(self, x: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ import importlib
 import sys
 import warnings
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
-Backend = Literal["auto", "triton", "torch"]
+Backend = Literal["auto", "triton", "torch", "c"]  # "c" is internal: PyTorch, but for the kernels in `cpu/`
 
 
 def triton_module(name: str) -> ModuleType:
@@ -57,9 +57,9 @@ def triton_problem(device: torch.device) -> str | None:
 
 
 def use_triton(backend: str, device: torch.device) -> bool:
-    if backend not in ("auto", "triton", "torch"):
+    if backend not in get_args(Backend):
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', not {backend!r}")
-    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
+    if backend in ("torch", "c") or (backend == "auto" and device.type != "cuda"):
         return False
     problem = triton_problem(device)
     if problem and backend == "triton":

@@ -17,10 +17,8 @@ def product_into(out: Tensor, x: Tensor, weight: Tensor, add: bool) -> None:
 
 
 def project_fp32(x: Tensor, weight: Tensor) -> Tensor:
-    """`matmul_fp32` for a `weight` whose shape recurs."""
-    if onednn.suits(x, weight):
-        return onednn.product_into(x.new_empty((len(x), weight.shape[1])), x, weight)
-    return matmul_fp32(x, weight)
+    """`matmul_fp32` for two matrices whose shapes recur."""
+    return onednn.product(x, weight) if onednn.suits(x, weight) else matmul_fp32(x, weight)
 
 
 def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:

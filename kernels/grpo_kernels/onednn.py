@@ -5,14 +5,14 @@ oneDNN is part of torch too, and `torch.backends.mkldnn.enabled = False` switche
 """
 
 import functools
+import os
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-MIN_SIDE = 128  # a narrower product gains nothing
-ROWS, LINES = 512, 2048  # of the inputs and of a weight as it lies in memory, that one call takes
-ROW_STEP = 32  # oneDNN compiles and keeps about 0.7 MB of code for each shape, so more rows are padded to a multiple
+MIN_ELEMENTS = 2**13  # a smaller weight gains nothing
+ROWS = 512  # of the inputs, that `product_into` takes at once
+SHAPES = 128  # oneDNN compiles about 0.7 MB of code for each shape, and would keep 1,024 of them
 
 
 @functools.cache
@@ -22,37 +22,32 @@ def _is_faster() -> bool:
     return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
+@functools.cache
+def _keep_few_shapes() -> None:
+    """oneDNN has one cache and torch another. Each reads its size at its first use."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(SHAPES))
+
+
 def suits(x: Tensor, weight: Tensor) -> bool:
     """Whether `x[N,K] @ weight[K,M]` should go through this module."""
     is_cpu_fp32 = x.is_cpu and x.dtype == weight.dtype == torch.float32
-    is_large = weight.ndim == 2 and min(weight.shape) >= MIN_SIDE
+    is_large = weight.ndim == 2 and weight.numel() >= MIN_ELEMENTS and len(x) > 0
     return is_cpu_fp32 and is_large and bool(torch.backends.mkldnn.enabled) and _is_faster()
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` in one call, for shapes that recur."""
+    """`a @ b`."""
+    _keep_few_shapes()
     if not b.is_contiguous() and not b.t().is_contiguous():
         b = b.contiguous()  # with gaps in it, oneDNN takes a reference kernel that is a thousand times slower
     return torch.ops.mkldnn._linear_pointwise.default(a, b.t(), None, "none", [], "")
 
 
-def product_into(out: Tensor, x: Tensor, weight: Tensor, add: bool = False) -> Tensor:
-    """Writes `x @ weight` to `out`, or adds it. It goes in tiles, so that temporaries are small and shapes are few."""
-    for start in range(0, len(x), ROWS):
-        inputs, target = x[start : start + ROWS], out[start : start + ROWS]
-        if len(inputs) > ROW_STEP and len(inputs) % ROW_STEP:
-            inputs = pad(inputs, (0, 0, 0, -len(inputs) % ROW_STEP))
-        if weight.stride(1) == 1:
-            for at, (part, lines) in enumerate(zip(inputs.split(LINES, dim=1), weight.split(LINES))):
-                _store(target, product(part, lines), add or at > 0)
+def product_into(out: Tensor, x: Tensor, weight: Tensor, add: bool) -> None:
+    """Writes `x @ weight` to `out`, or adds it. Some rows at a time, since oneDNN makes its own output."""
+    for inputs, target in zip(x.split(ROWS), out.split(ROWS)):
+        if add:
+            target.add_(product(inputs, weight))
         else:
-            for columns, lines in zip(target.split(LINES, dim=1), weight.split(LINES, dim=1)):
-                _store(columns, product(inputs, lines), add)
-    return out
-
-
-def _store(target: Tensor, padded: Tensor, add: bool) -> None:
-    if add:
-        target.add_(padded[: len(target)])
-    else:
-        target.copy_(padded[: len(target)])
+            target.copy_(product(inputs, weight))

@@ -1,5 +1,8 @@
 """Products through oneDNN against fp64, on whichever processor runs the tests."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -18,7 +21,7 @@ def shapes(monkeypatch):
     seen, product = [], onednn.product
     monkeypatch.setattr(onednn, "_is_faster", lambda: True)
     monkeypatch.setattr(onednn, "ROWS", 96)
-    monkeypatch.setattr(onednn, "LINES", 160)
+    monkeypatch.setattr(onednn, "MIN_ELEMENTS", 512)
     monkeypatch.setattr(onednn, "product", lambda a, b: seen.append((*a.shape, *b.shape)) or product(a, b))
     return seen
 
@@ -50,11 +53,18 @@ def test_products_in_every_layout(layout, rows, shapes):
     assert shapes or not rows
 
 
-def test_many_lengths_make_few_shapes(shapes):
-    weight = torch.randn(128, 128)
-    for rows in range(33, 400):
-        product_into(torch.empty(rows, 128), torch.randn(rows, 128), weight, add=False)
-    assert len(set(shapes)) <= onednn.ROW_STEP + onednn.ROWS // onednn.ROW_STEP
+def test_the_code_for_many_lengths_does_not_pile_up():
+    """In a process of its own, since the caches are sized at their first use. Without a limit they grow by 250 MB."""
+    code = """
+import psutil, torch
+from grpo_kernels import onednn
+x, weight, resident = torch.randn(700, 576), torch.randn(576, 192), []
+for rows in range(100, 700):
+    onednn.product(x[:rows], weight)
+    resident.append(psutil.Process().memory_info().rss)
+print((resident[-1] - resident[200]) // 2**20)
+"""
+    assert int(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout) < 50
 
 
 def test_torchs_own_switch_and_other_number_formats_keep_it_off(shapes, monkeypatch):
@@ -65,11 +75,14 @@ def test_torchs_own_switch_and_other_number_formats_keep_it_off(shapes, monkeypa
     assert not shapes
 
 
-def test_gradients_through_an_adapted_layer_and_the_head(shapes):
+@pytest.mark.parametrize("merged", [True, False])
+def test_gradients_through_an_adapted_layer_and_the_head(merged, shapes, monkeypatch):
+    monkeypatch.setattr("grpo_lite.model.linear.PART_ELEMENTS", 2**24 if merged else 2**14)
     layer = AdaptedLinear(*quantize(torch.randn(192, 256) / 16), None, torch.float32)
     x, a, b = (torch.randn(size).div(4).requires_grad_() for size in [(105, 256), (4, 256), (192, 4)])
     head, targets = torch.randn(500, 192) / 8, torch.randint(500, (105,))
     layer.pair = a, b
+    assert layer.merges == merged
     got = token_logprobs(layer(x), head, targets, backend="torch")[0]
     hidden = x.double() @ (layer.base_weight().double() + b.double() @ a.double()).t()
     expected = (hidden @ head.double().t()).log_softmax(-1)[range(105), targets]
