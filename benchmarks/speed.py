@@ -110,10 +110,16 @@ def write_recipe(args: argparse.Namespace, workload: str, folder: Path) -> Path:
     return folder / "recipe.yaml"
 
 
+def stolen_seconds() -> float:
+    """For which a virtual machine's host has kept a core from it, on average. Much of that spoils a comparison."""
+    return statistics.fmean(getattr(core, "steal", 0.0) for core in psutil.cpu_times(percpu=True))
+
+
 def run_side(module: str, job: dict, folder: Path) -> dict:
     """The side's steps, and the peak resident memory of its whole process, loading included."""
     job_file, result_file, log = folder / "job.json", folder / "result.json", folder / "log.txt"
     job_file.write_text(json.dumps(job), encoding="utf-8")
+    before, start = stolen_seconds(), time.perf_counter()
     with log.open("wb") as output:
         command = [sys.executable, "-m", module, job_file, result_file]
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
@@ -136,6 +142,7 @@ def run_side(module: str, job: dict, folder: Path) -> dict:
         "model_tokens_per_step": statistics.fmean(step["model_tokens"] for step in steps),
         "step_peak_gb": max(step["peak"] for step in steps) / 2**30,
         "process_peak_rss_gb": resident / 2**30,
+        "stolen_share": (stolen_seconds() - before) / (time.perf_counter() - start),
         "steps": steps,
     }
 
@@ -186,6 +193,7 @@ def compare(args: argparse.Namespace, workload: str, folder: Path) -> dict:
             print(
                 f"  {run['completion_tokens_per_step']:.0f} tokens a step, {run['steps'][-1]['turns']:.2f} turns each"
             )
+            print(f"  the host took {run['stolen_share']:.0%} of the cores' time")
     if result["trl"]:
         fastest = min(result["trl"].values(), key=lambda run: run["ms_per_token"]["step"])
         result["trl_over_ours"] = {memory: ratios(fastest, run) for memory, run in result["ours"].items()}
