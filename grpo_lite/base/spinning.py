@@ -65,8 +65,16 @@ def _cores_are_short(threads: int) -> bool:
 
 
 def _load_of_others() -> float:
-    """How many of this process's cores other programs use. Takes `INTERVAL` to find out."""
+    """How many of this process's cores other programs use. Takes `INTERVAL` to find out.
+
+    Time that a virtual machine's host takes does not count: a core that sleeps must then wait to be given back.
+    """
     cores, start = os.sched_getaffinity(0), time.process_time()
-    percents = psutil.cpu_percent(INTERVAL, percpu=True)
-    in_use = sum(percent for core, percent in enumerate(percents) if core in cores) / 100
-    return in_use - (time.process_time() - start) / INTERVAL
+    before = _work_seconds(cores)
+    time.sleep(INTERVAL)
+    return (_work_seconds(cores) - before - (time.process_time() - start)) / INTERVAL
+
+
+def _work_seconds(cores: set[int]) -> float:
+    times = (each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in cores)
+    return sum(each.user + each.nice + each.system for each in times)

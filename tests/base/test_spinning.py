@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -57,3 +58,13 @@ print(sleeps, held - wait_for(2), int(ones.min()), int(ones.max()))
 
 def test_a_choice_of_the_user_stands():
     assert run(START + "print(threading.active_count())", OMP_WAIT_POLICY="ACTIVE") == ["1"]
+
+
+@pytest.mark.parametrize(("kind", "load"), [("user", 0.5), ("nice", 0.5), ("system", 0.5), ("steal", 0), ("idle", 0)])
+def test_only_other_programs_count_as_load(kind, load, monkeypatch):
+    nothing = dict.fromkeys(("user", "nice", "system", "steal", "idle"), 0)
+    readings = iter([SimpleNamespace(**nothing), SimpleNamespace(**nothing | {kind: spinning.INTERVAL / 2})])
+    monkeypatch.setattr(spinning, "psutil", SimpleNamespace(cpu_times=lambda percpu: [next(readings)]))
+    monkeypatch.setattr(spinning, "os", SimpleNamespace(sched_getaffinity=lambda _: {0}))
+    monkeypatch.setattr(spinning, "time", SimpleNamespace(process_time=lambda: 0, sleep=lambda _: None))
+    assert spinning._load_of_others() == load
