@@ -115,7 +115,7 @@ class AdaptedLinear(nn.Module):
         weight = self.base_weight()
         return weight if pair is None else weight.addmm_(pair[1], pair[0], alpha=self.scale)
 
-    def product(self, x: Tensor, pair: Pair | None, for_backward: bool = False) -> tuple[Tensor, Tensor | None]:
+    def product(self, x: Tensor, pair: Pair | None, for_backward: bool = True) -> tuple[Tensor, Tensor | None]:
         """x[N, in] -> the output with `pair`, given in `dtype`; and `for_backward`, the scaled low-rank activation."""
         low = None
         if pair is not None and (for_backward or not self.merges):

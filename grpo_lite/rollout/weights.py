@@ -68,7 +68,7 @@ class Projection:
     def _apart(self, layer: AdaptedLinear, x: Tensor) -> Tensor:
         pair = self.pairs.get(layer)
         if layer.quant_state is None or self.prefilling or len(x) > FUSED_ROWS:
-            return layer.product(x, pair)[0]
+            return layer.product(x, pair, for_backward=False)[0]
         out = self._nf4_product(layer, x.contiguous())
         if pair is None:
             return out

@@ -231,6 +231,6 @@ def test_in_chunks_no_mlp_sees_the_whole_micro_batch():
     policy, rows = tiny.policy(), []
     up = policy.model.base_model.layers[0].mlp.up_proj
     product = up.product
-    up.product = lambda x, pair: rows.append(len(x)) or product(x, pair)
+    up.product = lambda x, *rest: rows.append(len(x)) or product(x, *rest)
     accumulate(policy, make_samples(), Objective(), 1.0, UpdatePlan(10_000, 64, 2, mlp_chunk=23))
     assert max(rows) <= 23 and len(rows) > 12
