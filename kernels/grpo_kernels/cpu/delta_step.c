@@ -3,10 +3,7 @@
 
 /* What makes a query or a key a unit vector. */
 static inline float inverse_length(const float *x, int64_t size, float epsilon) {
-    float squares = 0;
-#pragma omp simd reduction(+ : squares)
-    for (int64_t i = 0; i < size; i++) squares += x[i] * x[i];
-    return 1 / sqrtf(squares + epsilon);
+    return 1 / sqrtf(sum_of_squares(x, size) + epsilon);
 }
 
 /* q and k are [rows, key_heads, key_size], v and out [rows, heads, value_size], and g and beta [rows, heads]. */

@@ -36,6 +36,13 @@ static inline lanes exponential(lanes x) {
     return where(x < -60, ZERO, series * (lanes)(exponent << 23));
 }
 
+static inline float sum_of_squares(const float *x, int64_t size) {
+    float squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (int64_t i = 0; i < size; i++) squares += x[i] * x[i];
+    return squares;
+}
+
 /* Lane i of out[column] is rows[i][column]. Lanes past `count` are 0. */
 static inline void to_lanes(lanes *out, const float *rows, int64_t stride, int64_t count, int64_t columns) {
     for (int64_t column = 0; column < columns; column++) out[column] = ZERO;

@@ -6,10 +6,7 @@
 #define FEW_ROWS 32 /* are not worth waking the other threads for */
 
 static void rms_norm(float *out, const float *x, const float *weight, int64_t size, float epsilon) {
-    float squares = 0;
-#pragma omp simd reduction(+ : squares)
-    for (int64_t i = 0; i < size; i++) squares += x[i] * x[i];
-    float factor = 1 / sqrtf(squares / size + epsilon);
+    float factor = 1 / sqrtf(sum_of_squares(x, size) / size + epsilon);
 #pragma omp simd
     for (int64_t i = 0; i < size; i++) out[i] = x[i] * factor * weight[i];
 }

@@ -7,7 +7,20 @@
 
 #define KEYS 64      /* in a run, at most */
 #define MAX_SIZE 512 /* of a head */
-#define ALL_VISIBLE KEYS
+
+/* Which keys one vector of queries sees. Both passes must agree on it. */
+typedef struct {
+    int64_t queries, start, stop;
+    int64_t last_seen; /* by the first query; each later one sees one more */
+} Span;
+
+/* From `query` on. The bounds are those of its segment. */
+static inline Span span_of(int64_t query, const int32_t *query_bounds, const int32_t *key_bounds, bool causal) {
+    int64_t count = MIN(LANES, query_bounds[1] - query);
+    if (!causal) return (Span){count, key_bounds[0], key_bounds[1], key_bounds[1] - 1};
+    int64_t own_key = key_bounds[0] + query - query_bounds[0];
+    return (Span){count, key_bounds[0], own_key + count, own_key};
+}
 
 /* The way of one vector of queries through their keys, a run at a time (the online softmax). */
 typedef struct {
@@ -59,17 +72,16 @@ void segment_attention(float *out, float *lse, const float *q, const float *k, c
     for (int64_t segment = 0; segment < segments; segment++)
         for (int64_t head = 0; head < heads; head++)
             for (int64_t query = query_bounds[segment]; query < query_bounds[segment + 1]; query += LANES) {
-                int64_t count = MIN(LANES, query_bounds[segment + 1] - query), at = query * stride + head * size;
-                int64_t own_key = key_bounds[segment] + query - query_bounds[segment];
-                int64_t stop = causal ? own_key + count : key_bounds[segment + 1];
+                Span span = span_of(query, query_bounds + segment, key_bounds + segment, causal);
+                int64_t count = span.queries, at = query * stride + head * size;
                 Softmax state;
                 begin(&state, q + at, stride, count, size);
                 fetch(q + at + LANES * stride, stride, LANES, size);
                 fetch(out + at, stride, count, size);
-                for (int64_t key = key_bounds[segment]; key < stop; key += KEYS) {
-                    int64_t run = MIN(KEYS, stop - key), key_at = key * key_stride + head / (heads / key_heads) * size;
+                for (int64_t key = span.start; key < span.stop; key += KEYS) {
+                    int64_t run = MIN(KEYS, span.stop - key), key_at = key * key_stride + head / (heads / key_heads) * size;
                     attend(&state, by_rows(k + key_at, run, size, key_stride), by_rows(v + key_at, run, size, key_stride),
-                           scale, causal ? own_key - key : ALL_VISIBLE);
+                           scale, span.last_seen - key);
                 }
                 finish(&state, out + at, stride, count, size);
                 for (int64_t i = 0; i < count; i++) lse[(query + i) * heads + head] = state.top[i] + logf(state.total[i]);
@@ -95,9 +107,8 @@ void segment_attention_backward(float *d_q, float *d_k, float *d_v, const float 
     for (int64_t segment = 0; segment < segments; segment++)
         for (int64_t head = 0; head < heads; head++)
             for (int64_t query = query_bounds[segment]; query < query_bounds[segment + 1]; query += LANES) {
-                int64_t count = MIN(LANES, query_bounds[segment + 1] - query), at = query * stride + head * size;
-                int64_t own_key = key_bounds[segment] + query - query_bounds[segment];
-                int64_t stop = causal ? own_key + count : key_bounds[segment + 1];
+                Span span = span_of(query, query_bounds + segment, key_bounds + segment, causal);
+                int64_t count = span.queries, at = query * stride + head * size;
                 lanes queries[MAX_SIZE], upstream[MAX_SIZE], outputs[MAX_SIZE], d_queries[MAX_SIZE];
                 lanes log_total, mean = ZERO; /* of the weights' gradients */
                 to_lanes(queries, q + at, stride, count, size);
@@ -112,11 +123,11 @@ void segment_attention_backward(float *d_q, float *d_k, float *d_v, const float 
                     mean += upstream[d] * outputs[d];
                     d_queries[d] = ZERO;
                 }
-                for (int64_t key = key_bounds[segment]; key < stop; key += KEYS) {
-                    int64_t run = MIN(KEYS, stop - key), key_at = key * key_stride + head / (heads / key_heads) * size;
+                for (int64_t key = span.start; key < span.stop; key += KEYS) {
+                    int64_t run = MIN(KEYS, span.stop - key), key_at = key * key_stride + head / (heads / key_heads) * size;
                     Matrix keys = by_rows(k + key_at, run, size, key_stride);
                     lanes weights[KEYS], d_scores[KEYS];
-                    score(weights, keys, queries, scale, causal ? own_key - key : ALL_VISIBLE);
+                    score(weights, keys, queries, scale, span.last_seen - key);
                     multiply(d_scores, 1, by_rows(v + key_at, run, size, key_stride), upstream, 1, false);
                     for (int64_t i = 0; i < run; i++) {
                         weights[i] = exponential(weights[i] - log_total);
