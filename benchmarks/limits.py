@@ -8,7 +8,6 @@ from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.timing import seconds
-from grpo_kernels.matmul import product_into
 from grpo_lite import Recipe
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.model.source import skeleton
@@ -24,7 +23,7 @@ def machine_limits(hardware: Hardware) -> dict:
     out = torch.empty_like(square)
     tall = torch.ones(2**16, 2048, device=hardware.device, dtype=hardware.dtype)
     return {
-        "matmul_gflops": 2 * side**3 / seconds(hardware, lambda: product_into(out, square, square, False)) / 1e9,
+        "matmul_gflops": 2 * side**3 / seconds(hardware, lambda: torch.mm(square, square, out=out)) / 1e9,
         "read_gb_per_s": tall.nbytes / seconds(hardware, lambda: tall @ square[0, :2048]) / 2**30,
     }
 

@@ -8,6 +8,7 @@ in every group. Times are per completion token, since the two sample different c
 
 import argparse
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -122,7 +123,9 @@ def run_side(module: str, job: dict, folder: Path) -> dict:
     before, start = stolen_seconds(), time.perf_counter()
     with log.open("wb") as output:
         command = [sys.executable, "-m", module, job_file, result_file]
-        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+        # Each side gets its own default for how idle threads wait.
+        environment = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
+        process = psutil.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
         resident = 0
         while process.poll() is None:
             resident = max(resident, process.memory_info().rss)
@@ -176,12 +179,6 @@ def compare(args: argparse.Namespace, workload: str, folder: Path) -> dict:
     }
     for memory in args.memory:
         result["ours"][memory] = run_side("benchmarks.speed_ours", job | {"memory": memory}, folder)
-    if args.same_blas:
-        options = {"memory": args.memory[0], "same_blas": True}
-        result["ours"][f"{args.memory[0]}, same BLAS"] = run_side("benchmarks.speed_ours", job | options, folder)
-    if args.torch_kernels:
-        options = {"memory": args.memory[0], "kernels": "torch"}
-        result["ours"][f"{args.memory[0]}, torch kernels"] = run_side("benchmarks.speed_ours", job | options, folder)
     for setting in args.trl:
         batch, *flags = setting.split("+")
         options = {"micro_batch": int(batch), "checkpointing": False} | dict.fromkeys(flags, True)
@@ -215,8 +212,6 @@ def main() -> None:
     parser.add_argument("--warmup", type=int, default=0, help="steps left out; use 1 on a GPU, which compiles kernels")
     parser.add_argument("--prompts", type=int, default=2, help="per step")
     parser.add_argument("--memory", nargs="+", default=["auto"], help="our budgets to run")
-    parser.add_argument("--same-blas", action="store_true", help="also run ours without oneDNN, as on an Intel CPU")
-    parser.add_argument("--torch-kernels", action="store_true", help="also run ours without its C or Triton kernels")
     parser.add_argument(
         "--trl", nargs="*", default=["4"], help="TRL's settings: BATCH[+checkpointing][+continuous_batching]"
     )

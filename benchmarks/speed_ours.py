@@ -5,8 +5,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
-
 from grpo_lite import load_recipe
 from grpo_lite.run.watcher import Watcher
 from grpo_lite.training.session import open_session
@@ -15,9 +13,7 @@ from grpo_lite.training.trainer import take_step
 
 def main(job_file: str, result_file: str) -> None:
     job = json.loads(Path(job_file).read_bytes())
-    if job.get("same_blas"):
-        torch.backends.mkldnn.enabled = False
-    settings = [f"runtime.memory={job['memory']}", f"runtime.kernels={job.get('kernels', 'auto')}"]
+    settings = [f"runtime.memory={job['memory']}"]
     recipe, steps, seen = load_recipe(job["recipe"], settings), [], []
     with tempfile.TemporaryDirectory() as out, open_session(recipe, out, False, Watcher()) as session:
         policy = session.engine.policy

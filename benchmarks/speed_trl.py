@@ -1,7 +1,6 @@
 """TRL's side of `benchmarks.speed`: reads a job file, trains, and writes each step's tokens and times."""
 
 import json
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -22,7 +21,6 @@ from grpo_recipes.tools import find_room
 def main(job_file: str, result_file: str) -> None:
     job = json.loads(Path(job_file).read_bytes())
     options = job["trl"]
-    os.environ.setdefault("GOMP_SPINCOUNT", "300000")  # OpenMP's default; set, it keeps our watch on the cores off
     hardware = pick_hardware(Runtime(device=job["device"], dtype=options.get("dtype", "auto"), kernels="torch"))
     nf4 = transformers.BitsAndBytesConfig(
         load_in_4bit=True,

@@ -5,6 +5,7 @@ Every other module is internal and may change between releases.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from grpo_lite.base.errors import InputError, RunError
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
     from grpo_lite.api.training import train
     from grpo_lite.environments.text import TextEnvironment
     from grpo_lite.recipe import Recipe, load_recipe
+
+# Idle CPU threads spin 300,000 times by default, which makes a run ten times slower beside other busy programs.
+# OpenMP reads this when torch is first imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 __all__ = [
     "InputError",

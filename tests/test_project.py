@@ -45,7 +45,6 @@ def test_a_built_wheel_trains_outside_the_checkout(project, tmp_path):
     assert {path.stem for path in site.glob("grpo_recipes/*.yaml")} == set(builtin_recipes())
     packaged = {path.relative_to(site) for path in site.glob("grpo_lite/**/*.*")}
     assert packaged == {path.relative_to(source) for path in source.glob("grpo_lite/**/*.*")}
-    assert len(list(site.glob("grpo_kernels/cpu/*.[ch]"))) == len(list(source.glob("kernels/*/cpu/*.[ch]"))) > 0
     assert not (site / "kernels").exists() and not (ROOT / "kernels/__init__.py").exists()
     code = (
         "import grpo_lite as g, grpo_kernels as k; print(g.__file__, k.__file__); g.train(g.load_recipe('recipe.yaml'))"

@@ -16,10 +16,8 @@ import psutil
 import torch
 
 from grpo_kernels import Backend, triton_problem
-from grpo_kernels.cpu import library as c_library
 from grpo_lite.base.errors import InputError
 from grpo_lite.base.nvidia import list_cards
-from grpo_lite.base.spinning import spin_only_on_free_cores
 
 log = logging.getLogger(__name__)
 
@@ -147,8 +145,6 @@ def pick_hardware(section: RuntimeSection) -> Hardware:
     if cuda:
         context = _open_context(device)
         torch.cuda.set_device(device)
-    else:
-        spin_only_on_free_cores()
     if section.device == "auto" and not cuda and (problem := unused_card()):
         log.warning("Running on the CPU, which is far slower. %s", problem)
     dtype = pick_dtype(section.dtype, torch.cuda.get_device_capability(device) if cuda else None)
@@ -161,11 +157,6 @@ def pick_hardware(section: RuntimeSection) -> Hardware:
             log.warning("%s. Using the PyTorch kernels, which need no more memory.", problem)
         else:
             backend = "triton"
-    elif section.kernels == "auto" and dtype == torch.float32 and c_library.is_supported():
-        if problem := c_library.build_problem():
-            log.warning("%s. Using the PyTorch kernels, which are slower.", problem)
-        else:
-            backend = "c"
     if cuda and backend == "torch" and (native := getattr(torch.backends, "python_native", None)):
         # Newer torch runs some of its own operators through Triton, and has no fallback if that cannot build.
         native.triton.enabled = False

@@ -44,7 +44,7 @@ def fused_attention_problem(hardware: Hardware, attention: Attention) -> Problem
 
     def run(fused: bool) -> list[Tensor]:
         q, k, v = (x.clone().requires_grad_() for x in inputs)
-        attender = PackedAttention(packed.blocks, packed.positions, hardware.device, fused, hardware.backend)
+        attender = PackedAttention(packed.blocks, packed.positions, hardware.device, fused)
         out = attender.attend(0, q, k, v, attention)
         return [out, *torch.autograd.grad(out, (q, k, v), upstream)]
 
@@ -66,7 +66,7 @@ def loss_kernel_problem(hardware: Hardware, head: Head) -> Problem:
     return disagreement(run("triton"), run("torch"), hardware.dtype)
 
 
-def decode_attention_problem(hardware: Hardware, attention: Attention, fused: Backend = "triton") -> Problem:
+def decode_attention_problem(hardware: Hardware, attention: Attention) -> Problem:
     """Fused against PyTorch: rows that share a prompt, span several key tiles and reach past the window."""
     attention = _with_few_heads(attention)
     prompt_length = 150 + min(attention.window or 0, 4096)
@@ -90,7 +90,7 @@ def decode_attention_problem(hardware: Hardware, attention: Attention, fused: Ba
         scoring = attention.head_size**-0.5, attention.softcap, attention.window
         return list(paged_attention(q, keys, values, batch.tables(), *scoring, backend))
 
-    return disagreement(run(fused), run("torch"), hardware.dtype)
+    return disagreement(run("triton"), run("torch"), hardware.dtype)
 
 
 def _delta_inputs(hardware: Hardware, mixer: Recurrence, tokens: int) -> list[Tensor]:
@@ -117,7 +117,7 @@ def delta_rule_problem(hardware: Hardware, mixer: Recurrence) -> Problem:
     return disagreement(run("fla"), run("torch"), torch.bfloat16)  # it multiplies in TF32 even where all is fp32
 
 
-def delta_step_problem(hardware: Hardware, mixer: Recurrence, fused: Backend = "triton") -> Problem:
+def delta_step_problem(hardware: Hardware, mixer: Recurrence) -> Problem:
     q, k, v, g, beta = _delta_inputs(hardware, mixer, 3)
 
     def run(backend: Backend) -> list[Tensor]:
@@ -125,10 +125,10 @@ def delta_step_problem(hardware: Hardware, mixer: Recurrence, fused: Backend = "
         live = torch.tensor([1, 0, 1]).to(hardware.device)
         return [delta_step(q, k, v, g, beta, states, live, backend), states]
 
-    return disagreement(run(fused), run("torch"), hardware.dtype)
+    return disagreement(run("triton"), run("torch"), hardware.dtype)
 
 
-def layer_kernel_problem(policy: Policy, fused: Backend = "triton") -> Problem:
+def layer_kernel_problem(policy: Policy) -> Problem:
     """The fused RoPE, norm, activation, dithered sum and int8 head against PyTorch's."""
     hardware, spec = policy.hardware, policy.spec
     slots = Slots(policy.tensor([1, 0, 1]), policy.tensor([3, 0, PAGE - 1]))
@@ -159,7 +159,7 @@ def layer_kernel_problem(policy: Policy, fused: Backend = "triton") -> Problem:
         return results
 
     expected = run("torch")
-    return disagreement(run(fused), expected, hardware.dtype) if expected else None
+    return disagreement(run("triton"), expected, hardware.dtype) if expected else None
 
 
 def lora_problem(policy: Policy) -> Problem:

@@ -84,7 +84,7 @@ def _on_plain_path(policy: Policy, reason: str) -> Policy:
 
 
 def _check_operations(policy: Policy, trial: RolloutPlan, training: bool) -> Policy:
-    hardware, fused = policy.hardware, policy.paths.decode_kernels
+    hardware = policy.hardware
 
     def check(path: str, function: Callable[..., Problem], cases: Iterable[tuple[Any, ...]]) -> None:
         nonlocal policy
@@ -98,11 +98,11 @@ def _check_operations(policy: Policy, trial: RolloutPlan, training: bool) -> Pol
             for attention in {dataclasses.replace(x, shares=None): None for x in policy.spec.attentions}
         ]
         check("fused_attention", operations.fused_attention_problem, attentions)
-        check("decode_kernels", operations.decode_attention_problem, [(*case, fused) for case in attentions])
+        check("decode_kernels", operations.decode_attention_problem, attentions)
         rules = [(hardware, mixer) for mixer in set(policy.spec.recurrences) if mixer.heads]
         check("delta_kernels", operations.delta_rule_problem, rules)
-        check("decode_kernels", operations.delta_step_problem, [(*case, fused) for case in rules])
-    check("decode_kernels", operations.layer_kernel_problem, [(policy, fused)])
+        check("decode_kernels", operations.delta_step_problem, rules)
+    check("decode_kernels", operations.layer_kernel_problem, [(policy,)])
     if policy.head:
         check("loss_kernels", operations.loss_kernel_problem, [(hardware, policy.head)])
     if training:

@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from grpo_kernels import Backend
-from grpo_kernels.cpu.kernels import suits_attention
-from grpo_lite.model.block_attention import Call, FusedInC, FusedOnCard, Kernel, Tiled, fused_kernel
+from grpo_lite.model.block_attention import Call, FusedOnCard, Kernel, Tiled, fused_kernel
 from grpo_lite.model.packing import Block
 from grpo_lite.model.spec import Attention, ModelSpec
 
@@ -55,27 +53,15 @@ AttentionInterface.register(NAME, _attention)
 
 
 class PackedAttention:
-    def __init__(
-        self,
-        blocks: Sequence[Block],
-        positions: Sequence[int],
-        device: torch.device,
-        fused: bool,
-        backend: Backend = "torch",
-    ) -> None:
+    def __init__(self, blocks: Sequence[Block], positions: Sequence[int], device: torch.device, fused: bool) -> None:
         """`positions` are the keys'. The queries are the last of those tokens, and the first block covers them."""
         self.positions, self.longest, self.fused = torch.tensor(positions).to(device), max(positions) + 1, fused
-        self.backend = backend
         self.query_positions = self.positions[len(positions) - blocks[0].queries.stop :]
         self.calls = [Call.of(block, self.query_positions, self.positions) for block in blocks]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
         windowed = attention.window is not None and attention.window < self.longest
-        kind = fused_kernel(q.device)
-        if not self.fused or attention.softcap or windowed:
-            kind = Tiled
-        elif self.backend == "c" and suits_attention(q, k, v):
-            kind = FusedInC
+        kind = Tiled if not self.fused or attention.softcap or windowed else fused_kernel(q.device)
         kernels = [kind(call, attention) for call in self.calls]
         return _MergedBlocks.apply(q.contiguous(), k.contiguous(), v.contiguous(), kernels)
 

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from grpo_kernels.cpu.kernels import SegmentAttention
 from grpo_lite.model.packing import Block
 from grpo_lite.model.spec import Attention
 
@@ -160,14 +159,6 @@ def _head_major(x: Tensor) -> Tensor:
     return x[None].transpose(1, 2)
 
 
-class FusedInC(SegmentAttention):
-    """Our own kernel for a CPU, over all segments in one call. No softcap, no window."""
-
-    def __init__(self, call: Call, attention: Attention) -> None:
-        super().__init__(call.queries.offsets, call.keys.offsets, call.block.causal, attention.scale)
-        self.call = call
-
-
 @dataclass(frozen=True)
 class Tiled:
     """Plain fp32 products over some queries at a time. Serves softcap and windows, and checks the fused kernels."""
@@ -237,7 +228,7 @@ def _by_key_head(x: Tensor, k: Tensor) -> Tensor:
     return x.float().unflatten(1, (k.shape[1], -1))
 
 
-Kernel = FusedOnCard | FusedOnCpu | FusedInC | Tiled
+Kernel = FusedOnCard | FusedOnCpu | Tiled
 
 
 def fused_kernel(device: torch.device) -> type[Kernel]:

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from grpo_kernels import Backend, matmul_fp32, token_logprobs
 from grpo_kernels.int8 import int8_product
-from grpo_lite.model.dense import dense_product
 from grpo_lite.model.int8 import Int8Head
 
 
@@ -36,8 +35,6 @@ class Head:
         """[N,H] -> [N,V] in fp32; for sampling, where N is the number of running completions."""
         if self.weight_scales is not None:
             product = int8_product(hidden, self.weight, self.weight_scales, backend)
-        elif self.weight.dtype == torch.float32:
-            product = dense_product(hidden, self.weight.t(), backend=backend).contiguous()
         else:
             product = matmul_fp32(hidden.to(self.weight.dtype), self.weight.t())
         return self.finish(product if self.bias is None else product.add_(self.bias))

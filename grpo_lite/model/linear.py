@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grpo_kernels import onednn
-from grpo_kernels.matmul import matmul_fp32, product_into, project_fp32
+from grpo_kernels import matmul_fp32
 
 # On some CPUs its import warns that it could not fetch an inference kernel, which is never used here.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -104,43 +103,27 @@ class AdaptedLinear(nn.Module):
         a, b = self.pair
         return torch.addmm(self.base_weight(), b.to(self.dtype), a.to(self.dtype), alpha=self.scale)
 
-    @property
-    def merges(self) -> bool:
-        """On a CPU, the adapter joins an fp32 weight that was dequantised anyway. That saves passes over the output."""
-        is_one_part = self.out_features * self.in_features <= PART_ELEMENTS
-        is_fp32 = bool(self.quant_state) and self.quant_state.dtype == self.dtype == torch.float32
-        return is_fp32 and is_one_part and self.stored.is_cpu
+    def product(self, x: Tensor, pair: Pair | None) -> tuple[Tensor, Tensor | None]:
+        """Returns the output for x[N, in], and the scaled low-rank activation. `pair` is given in `dtype`.
 
-    def _merged(self, pair: Pair | None) -> Tensor:
-        weight = self.base_weight()
-        return weight if pair is None else weight.addmm_(pair[1], pair[0], alpha=self.scale)
-
-    def product(self, x: Tensor, pair: Pair | None, for_backward: bool = True) -> tuple[Tensor, Tensor | None]:
-        """x[N, in] -> the output with `pair`, given in `dtype`; and `for_backward`, the scaled low-rank activation."""
-        low = None
-        if pair is not None and (for_backward or not self.merges):
-            low = scaled_product(x, pair[0].t(), self.scale)
-        out = project_fp32(x, self._merged(pair).t()) if self.merges else self._product_apart(x, pair, low)
-        return out if self.bias is None else out.add_(self.bias), low
-
-    def _product_apart(self, x: Tensor, pair: Pair | None, low: Tensor | None) -> Tensor:
-        """The adapter's term comes first, so that the base product joins it in fp32 and the sum is rounded once.
-
+        The adapter's term comes first, so that the base product joins it in fp32 and the sum is rounded once.
         Added to a product that is rounded to 16 bits already, a young adapter's term would be lost.
         """
-        out = x.new_empty((len(x), self.out_features)) if pair is None or low is None else low @ pair[1].t()
+        if pair is None:
+            low, out = None, x.new_empty((len(x), self.out_features))
+        else:
+            low = scaled_product(x, pair[0].t(), self.scale)
+            out = low @ pair[1].t()
         for rows, weight in self.base_parts():
-            product_into(out[:, rows], x, weight.t(), add=pair is not None)
+            out[:, rows].addmm_(x, weight.t(), beta=int(pair is not None))
             del weight  # or it would lie beside the next part
-        return out
+        return out if self.bias is None else out.add_(self.bias), low
 
     def product_back(self, d_out: Tensor, pair: Pair | None = None, d_low: Tensor | None = None) -> Tensor:
         """The gradient at the input. With a `pair`, `d_low` is the one at its low-rank activation."""
-        if self.merges:
-            return project_fp32(d_out, self._merged(pair))
         d_x = d_out.new_empty((len(d_out), self.in_features))
         for rows, weight in self.base_parts():
-            product_into(d_x, d_out[:, rows], weight, add=rows.start > 0)
+            d_x.addmm_(d_out[:, rows], weight, beta=int(rows.start > 0))
             del weight
         return d_x if pair is None or d_low is None else d_x.addmm_(d_low, pair[0])
 
@@ -158,9 +141,7 @@ class AdaptedLinear(nn.Module):
 
 
 def scaled_product(x: Tensor, y: Tensor, scale: float) -> Tensor:
-    """`scale * x @ y` in one kernel on a card."""
-    if onednn.suits(x, y):
-        return onednn.product(x, y).mul_(scale)
+    """`scale * x @ y` in one kernel."""
     return x.new_empty((len(x), y.shape[1])).addmm_(x, y, beta=0, alpha=scale)
 
 
@@ -171,8 +152,7 @@ def adapter_gradients(
     a, b = layer.pair_in_dtype()
     d_low = scaled_product(d_out, b, layer.scale)
     d_x = layer.product_back(d_out, (a, b), d_low) if for_input else None
-    d_b = onednn.product(low.t(), d_out).t() if onednn.suits(low.t(), d_out) else matmul_fp32(d_out.t(), low)
-    return d_x, project_fp32(d_low.t(), x), d_b
+    return d_x, matmul_fp32(d_low.t(), x), matmul_fp32(d_out.t(), low)
 
 
 class _Lora(torch.autograd.Function):
@@ -180,7 +160,7 @@ class _Lora(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor | None, b: Tensor | None, layer: AdaptedLinear) -> Tensor:
-        out, low = layer.product(x, None if a is None else layer.pair_in_dtype(), any(ctx.needs_input_grad))
+        out, low = layer.product(x, None if a is None else layer.pair_in_dtype())
         ctx.layer = layer
         if low is not None:
             ctx.save_for_backward(x, low)

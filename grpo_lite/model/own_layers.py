@@ -60,7 +60,7 @@ class _GatedDown(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, a: Tensor | None, b: Tensor | None, down: AdaptedLinear) -> Tensor:
         pair = None if a is None else down.pair_in_dtype()
-        out, low = down.product(silu(gate).mul_(up), pair, any(ctx.needs_input_grad))
+        out, low = down.product(silu(gate).mul_(up), pair)
         ctx.save_for_backward(gate, up, low)
         ctx.down = down
         return out

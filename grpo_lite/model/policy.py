@@ -85,9 +85,7 @@ class Policy:
 
     def _shared_states(self, batch: Batch, wanted: list[int], plan: UpdatePlan) -> Tensor:
         packed, device = pack_groups(batch), self.hardware.device
-        attender = attention.PackedAttention(
-            packed.blocks, packed.positions, device, self.paths.fused_attention, self.hardware.backend
-        )
+        attender = attention.PackedAttention(packed.blocks, packed.positions, device, self.paths.fused_attention)
         history = None
         if self.spec.recurrences:
             history = Forks(packed.lengths, packed.starts, 1, device, self.paths.delta_kernels)
@@ -124,7 +122,7 @@ def assemble(
     paths = Paths(
         shared_prompts=spec.not_shared is None,
         own_layers=spec.not_shared is None and spec.own_layers,
-        loss_kernels="triton" if hardware.backend == "triton" else "torch",
+        loss_kernels=hardware.backend,
         decode_kernels=hardware.backend,
         graphs=hardware.graphs,
         delta_kernels="fla" if may_use_fla else "torch",

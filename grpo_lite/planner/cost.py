@@ -24,7 +24,7 @@ CPU = Speeds(15e9, 150e9, 10e-6, nf4_step=2.5, cache_friendly_tokens=40_000)
 LINK = 6e9  # bytes a second between a card and the host
 HOST_BANDWIDTH = 10e9
 SYNC = 150e-6  # seconds
-CAPTURE = 0.05  # seconds for one graph; a rollout needs about five
+CAPTURES = 7 * 0.05  # seconds for a rollout's graphs, one for each width from 32 rows down
 
 # Per layer.
 DECODE_LAUNCHES, PREFILL_LAUNCHES, UPDATE_LAUNCHES = 30, 70, 65
@@ -68,7 +68,7 @@ def rollout_seconds(work: Workload, plan: RolloutPlan, prompts: int, group_size:
         return tokens / plan.prefill_tokens * (layers * PREFILL_LAUNCHES * speeds.launch + _dequantising(work))
 
     cap, prefill = work.new_tokens, prefilling(prompts * work.prompt_tokens)
-    captures = 5 * CAPTURE if work.paths.graphs and not plan.keep else 0
+    captures = CAPTURES if work.paths.graphs and not plan.keep else 0
     return (decoding(cap, cap) + decoding(cap / 4, cap / 2)) / 2 + prefill + captures
 
 

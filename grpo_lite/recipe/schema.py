@@ -331,9 +331,7 @@ class Runtime(Section):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = key(
         "auto", "`auto` is bfloat16 from compute capability 8.0, float16 on older cards and float32 on a CPU."
     )
-    kernels: Literal["auto", "triton", "torch"] = key(
-        "auto", "`auto` is Triton on CUDA, and our C kernels on a CPU, where they run."
-    )
+    kernels: Literal["auto", "triton", "torch"] = key("auto", "`auto` is Triton on a GPU, and PyTorch on a CPU.")
     memory: str = key("auto", "The budget, such as `5GB` (2^30 bytes each); `auto` is what is free.")
     cuda_graphs: bool = key(True, "Capture the decode step as a CUDA graph.")
 

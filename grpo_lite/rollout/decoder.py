@@ -27,7 +27,7 @@ from grpo_lite.rollout.states import PREFIX_STATE, SPARE_STATES, States, StepHis
 from grpo_lite.rollout.trajectory import SamplingParams
 from grpo_lite.rollout.weights import DecodingWeights
 
-ROW_TILE = 8  # matrix products work on tiles of rows, and a ragged tile costs no less than a full one
+CHEAP_ROWS = 3  # up to here, bitsandbytes has a 4-bit kernel that is twice as fast as its tiled one
 
 
 def _power_of_two(at_least: int) -> int:
@@ -119,10 +119,10 @@ class Decoder:
         prompt_pages = max(1, *(len(row.prompt_pages) // self.cache.layout.tables for row in rows))
         own_pages = pages_for(min(max(row.length for row in rows) + self.max_steps, self.params.max_new_tokens))
         if not self.uses_graphs:
-            width = len(rows) if len(rows) <= ROW_TILE else -(-len(rows) // ROW_TILE) * ROW_TILE
-            return Shape(min(width, self.plan.width), len(groups), max(groups.values()), prompt_pages, own_pages)
+            return Shape(len(rows), len(groups), max(groups.values()), prompt_pages, own_pages)
         # Every shape costs a graph, so sizes go by doubling. Triton's attention costs nothing for unused pages.
-        width, all_pages = min(max(4, _power_of_two(len(rows))), self.plan.width), pages_for(self.params.max_new_tokens)
+        width = len(rows) if len(rows) <= CHEAP_ROWS else min(_power_of_two(len(rows)), self.plan.width)
+        all_pages = pages_for(self.params.max_new_tokens)
         triton = self.policy.paths.decode_kernels == "triton"
         return Shape(
             rows=width,

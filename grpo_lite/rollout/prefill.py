@@ -108,7 +108,7 @@ class Prefill:
             )
         positions = [at for run in contexts for at in range(run[0].known)]
         positions += [chunk.known + at for chunk in batch for at in range(len(chunk.tokens))]
-        packed = PackedAttention(blocks, positions, device, policy.paths.fused_attention, policy.hardware.backend)
+        packed = PackedAttention(blocks, positions, device, policy.paths.fused_attention)
         slots = policy.tensor(
             np.hstack([*(run[0].context for run in contexts), *(x.slots[:, x.known :] for x in batch)])
         )

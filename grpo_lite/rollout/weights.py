@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from grpo_kernels import Backend
 from grpo_kernels.dither import add_dithered, dither_noise
-from grpo_lite.model.dense import dense_product, dense_view
 from grpo_lite.model.linear import PART_ELEMENTS, AdaptedLinear, Pair, scaled_product
 from grpo_lite.model.policy import Policy
 
@@ -44,12 +44,12 @@ class Projection:
         self.mergeable = all(merges_exactly(bool(layer.quant_state), layer.dtype.itemsize) for layer in layers)
         biases = [layer.bias for layer in layers if layer.bias is not None]
         self.bias = torch.cat(biases) if biases else None
-        self.copy: Tensor | None = None  # [in, sum of out]
+        self.copy: Tensor | None = None  # [sum of out, in]
 
     def merge_into(self, memory: Tensor) -> None:
         """Dequantises to fp32, adds the adapter, and rounds once."""
-        self.copy = dense_view(memory, self.layers[0].in_features, sum(self.widths), self.backend)
-        for layer, target in zip(self.layers, self.copy.t().split(self.widths)):
+        self.copy = memory.view(sum(self.widths), self.layers[0].in_features)
+        for layer, target in zip(self.layers, self.copy.split(self.widths)):
             for rows, weight in layer.unrounded_chunks():
                 if layer.pair:
                     weight.addmm_(layer.pair[1][rows], layer.pair[0], alpha=layer.scale)
@@ -59,7 +59,7 @@ class Projection:
         """x[N, in] -> [N, out] for each layer."""
         if self.copy is None:
             return [self._apart(layer, x) for layer in self.layers]
-        out = dense_product(x, self.copy, self.bias, self.backend)
+        out = linear(x, self.copy, self.bias)
         return out.split_with_sizes(self.widths, dim=1) if len(self.widths) > 1 else [out]
 
     def single(self, x: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ class Projection:
     def _apart(self, layer: AdaptedLinear, x: Tensor) -> Tensor:
         pair = self.pairs.get(layer)
         if layer.quant_state is None or self.prefilling or len(x) > FUSED_ROWS:
-            return layer.product(x, pair, for_backward=False)[0]
+            return layer.product(x, pair)[0]
         out = self._nf4_product(layer, x.contiguous())
         if pair is None:
             return out

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
-Backend = Literal["auto", "triton", "torch", "c"]  # "c" is internal: PyTorch, but for the kernels in `cpu/`
+Backend = Literal["auto", "triton", "torch"]
 
 
 def triton_module(name: str) -> ModuleType:
@@ -59,7 +59,7 @@ def triton_problem(device: torch.device) -> str | None:
 def use_triton(backend: str, device: torch.device) -> bool:
     if backend not in get_args(Backend):
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', not {backend!r}")
-    if backend in ("torch", "c") or (backend == "auto" and device.type != "cuda"):
+    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
         return False
     problem = triton_problem(device)
     if problem and backend == "triton":

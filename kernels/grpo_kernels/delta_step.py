@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from grpo_kernels.backend import Backend, on_device_of, triton_module, use_triton
-from grpo_kernels.cpu import kernels as c_kernels
-from grpo_kernels.delta_rule import EPSILON, unit_length
+from grpo_kernels.delta_rule import unit_length
 
 
 def delta_step(
@@ -17,8 +16,6 @@ def delta_step(
     if use_triton(backend, q.device):
         with on_device_of(q):
             return triton_module("delta_step").forward(q, k, v, g, beta, states, live)
-    if backend == "c" and c_kernels.suits_delta_step(states, q, k, v, g, beta):
-        return c_kernels.delta_step(states, (q, k, v, g, beta), live, EPSILON)
 
     rows, heads, _ = v.shape
     pair = unit_length(torch.stack((q, k), dim=2))[:, :, None].expand(-1, -1, heads // q.shape[1], -1, -1).flatten(0, 2)

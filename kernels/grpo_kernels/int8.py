@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from grpo_kernels.backend import Backend, has_tensor_cores, on_device_of, triton_module, use_triton
-from grpo_kernels.matmul import project_fp32
+from grpo_kernels.matmul import matmul_fp32
 
 SLICE_ELEMENTS = 2**23  # of the weight, that exist dequantised at once
 
@@ -30,7 +30,7 @@ def int8_product(x: Tensor, codes: Tensor, scales: Tensor, backend: Backend = "a
             return triton_module("int8").forward(x, codes, scales)
     out = x.new_empty((len(x), len(codes)), dtype=torch.float32)
     for rows, weight in _slices(codes, scales, x.dtype):
-        out[:, rows] = project_fp32(x, weight.t())
+        out[:, rows] = matmul_fp32(x, weight.t())
     return out
 
 
@@ -38,5 +38,5 @@ def int8_product_back(upstream: Tensor, codes: Tensor, scales: Tensor) -> Tensor
     """upstream[N,V] @ weight -> [N,H]."""
     out = upstream.new_zeros((len(upstream), codes.shape[1]), dtype=torch.float32)
     for rows, weight in _slices(codes, scales, upstream.dtype):
-        out += project_fp32(upstream[:, rows], weight)
+        out += matmul_fp32(upstream[:, rows], weight)
     return out

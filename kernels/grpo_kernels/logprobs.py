@@ -13,7 +13,7 @@ from torch import Tensor
 
 from grpo_kernels.backend import Backend, on_device_of, triton_module, use_triton
 from grpo_kernels.int8 import int8_product, int8_product_back
-from grpo_kernels.matmul import matmul_fp32, project_fp32
+from grpo_kernels.matmul import matmul_fp32
 
 FLOOR = -1e30  # stands in for a logit of -inf, since 0 * inf is NaN
 
@@ -148,7 +148,7 @@ def _sweep(
         for at in range(0, len(hidden), chunk):
             rows = slice(at, at + chunk)
             buffer = (
-                project_fp32(hidden[rows], weight.t())
+                matmul_fp32(hidden[rows], weight.t())
                 if scales is None
                 else int8_product(hidden[rows], weight, scales, "torch")
             )
@@ -157,7 +157,7 @@ def _sweep(
                 upstream = d_logp[rows], None if d_entropy is None else d_entropy[rows]
                 buffer = pull_back(buffer, targets[rows], transform, entropy[rows], lse[rows], *upstream, hidden.dtype)
                 d_hidden[rows] = (
-                    project_fp32(buffer, weight) if scales is None else int8_product_back(buffer, weight, scales)
+                    matmul_fp32(buffer, weight) if scales is None else int8_product_back(buffer, weight, scales)
                 )
                 if d_weight is not None:
                     d_weight += matmul_fp32(buffer.t(), hidden[rows])

@@ -1,24 +1,9 @@
-"""Matrix products that are summed in fp32, by whichever library is faster."""
+"""Matrix products that are summed in fp32."""
 
 import torch
 from torch import Tensor
 
-from grpo_kernels import onednn
-
 SLICE = 2048
-
-
-def product_into(out: Tensor, x: Tensor, weight: Tensor, add: bool) -> None:
-    """Writes `x @ weight` to `out`, or adds it before the sum is rounded. Not differentiable."""
-    if onednn.suits(x, weight):
-        onednn.product_into(out, x, weight, add)
-    else:
-        out.addmm_(x, weight, beta=int(add))
-
-
-def project_fp32(x: Tensor, weight: Tensor) -> Tensor:
-    """`matmul_fp32` for two matrices whose shapes recur."""
-    return onednn.product(x, weight) if onednn.suits(x, weight) else matmul_fp32(x, weight)
 
 
 def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from grpo_kernels.backend import Backend, on_device_of, triton_module, use_triton
-from grpo_kernels.cpu import kernels as c_kernels
 
 
 def rms_normed(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -23,6 +22,4 @@ def add_and_norm(
     if use_triton(backend, hidden.device):
         with on_device_of(hidden):
             return triton_module("norm").forward(hidden, update, weight, epsilon)
-    if backend == "c" and c_kernels.suits_norm(hidden, update, weight):
-        return c_kernels.add_and_norm(hidden, update, weight, epsilon)
     return rms_normed(hidden if update is None else hidden.add_(update), weight, epsilon)

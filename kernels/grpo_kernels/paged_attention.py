@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from grpo_kernels.backend import Backend, on_device_of, triton_module, use_triton
-from grpo_kernels.cpu import kernels as c_kernels
 from grpo_kernels.matmul import matmul_fp32
 
 GATHER_ELEMENTS = 2**22  # of keys or values, that the PyTorch backend copies out of the cache at once
@@ -49,9 +48,6 @@ def paged_attention(
     if use_triton(backend, q.device):
         with on_device_of(q):
             return triton_module("paged_attention").forward(q, keys, values, tables, scale, softcap, window)
-    if backend == "c" and not softcap and c_kernels.suits_attention(q, keys, values):
-        where = tables.prompt_pages, tables.own_pages, tables.prompt, tables.prompt_length, tables.own_length
-        return c_kernels.paged_attention(q, keys, values, where, scale, window)
 
     rows, key_heads, page_size = len(q), keys.shape[1], keys.shape[2]
     q = q.reshape(rows * key_heads, -1, q.shape[2])  # [row x key head, query heads per key head, D]

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from grpo_kernels.backend import Backend, on_device_of, triton_module, use_triton
-from grpo_kernels.cpu import kernels as c_kernels
 from grpo_kernels.norm import rms_normed
 
 
@@ -59,9 +58,6 @@ def rope_and_store(
     if use_triton(backend, q.device):
         with on_device_of(q):
             return triton_module("rope").forward(q, k, v, cos, sin, keys, values, slots, norms)
-    if backend == "c" and c_kernels.suits_rope(q, k, v, cos, sin, keys, values):
-        weights = (norms.query.float().contiguous(), norms.key.float().contiguous(), norms.epsilon) if norms else None
-        return c_kernels.rope_and_store((q, k, v), (cos, sin), (keys, values), (slots.page, slots.offset), weights)
     if norms:
         q, k = rms_normed(q, norms.query, norms.epsilon), rms_normed(k, norms.key, norms.epsilon)
     store(rotate(k, cos, sin), v, keys, values, slots)

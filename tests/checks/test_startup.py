@@ -155,7 +155,7 @@ def test_the_faster_of_each_pair_is_taken(slow, decode_kernels, dense_copies, lo
     policy = tiny.policy(nf4=True).taking(decode_kernels="triton", loss_kernels="triton")
     note(pytest.importorskip("grpo_kernels.paged_attention_triton"), "forward", "triton")
     note(pytest.importorskip("grpo_kernels.logprobs_triton"), "forward", "triton")
-    note(weights, "dense_product", "copies")
+    note(weights, "linear", "copies")
     monkeypatch.setattr(timings, "milliseconds", milliseconds)
     work = SamplingParams(2, 20, ()), RolloutPlan(2, 1, 64, 2**20), 4
     paths = timings.faster_paths(policy, timings.time_paths(policy, *work)).paths

@@ -51,7 +51,6 @@ def test_tokens_masks_loss_and_gradient_are_trls_and_nothing_is_computed_twice(f
     base, tokenizer, seen = tiny.model(family), tiny.tokenizer(), []
     policy = tiny.policy(base)
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
-    monkeypatch.setattr("grpo_lite.rollout.decoder.ROW_TILE", 1)
     scripted(monkeypatch, SCRIPTS)
     (scored,), rollout = play(engine_of(policy), 4, BOTH, QWEN)
     ours = scored.group.completions

@@ -81,7 +81,7 @@ def random_groups(prompts, completions, longest):
     ]
 
 
-def compare(groups, spec, fused=True, backend="torch"):
+def compare(groups, spec, fused=True):
     """Output and gradients against one softmax over the whole row, with a mask written from the groups."""
     packed = pack_groups(groups)
     sees = torch.zeros(len(packed.ids), len(packed.ids), dtype=torch.bool)
@@ -101,7 +101,7 @@ def compare(groups, spec, fused=True, backend="torch"):
     weights = scores.masked_fill(~sees.to(tiny.DEVICE), -torch.inf).softmax(-1)
     expected = torch.einsum("hnm,mhd->nhd", weights, v.repeat_interleave(2, 1))
     with CudaOperators() as operators:
-        out = attention.PackedAttention(packed.blocks, packed.positions, tiny.DEVICE, fused, backend).attend(
+        out = attention.PackedAttention(packed.blocks, packed.positions, tiny.DEVICE, fused).attend(
             0, *(x.requires_grad_() for x in inputs), spec
         )
         got = [out, *torch.autograd.grad(out, inputs, upstream)]

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo_lite.base.choices import RolloutPlan
 from grpo_lite.rollout import graphs
-from grpo_lite.rollout.batch import Batch, Shape
+from grpo_lite.rollout.batch import Batch, Row, Shape
 from grpo_lite.rollout.cache import slab_bytes_for
 from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.sampler import Sampler
@@ -226,3 +226,10 @@ def test_after_a_really_failed_capture_memory_is_still_given_back():
     held = torch.cuda.memory_reserved()
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= held - 2**30
+
+
+@pytest.mark.parametrize(("running", "width"), [(1, 1), (2, 2), (3, 3), (4, 4), (5, 8), (17, 24)])
+def test_the_last_three_sequences_are_not_padded(running, width):
+    policy, plan = tiny.policy().taking(graphs=True), RolloutPlan(24, 3, 8, 2**20)
+    decoder = Decoder(policy, SamplingParams(8, 8, ()), plan, graphs.GraphChecks())
+    assert decoder.shape([Row(0, at // 8, [2], 5, [3], 1, ()) for at in range(running)]).rows == width

@@ -152,10 +152,8 @@ def test_non_finite_logits_suggest_float32():
         tiny.sample(policy, requests(PROMPTS), SamplingParams(2, 3, ()), WIDE)
 
 
-@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "gpt2"])
-def test_either_order_of_the_dense_copies_samples_as_the_stored_weights_do(family, capability, monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+def test_dequantised_weights_sample_as_the_stored_ones_do(family):
     policy, params = tiny.policy(tiny.model(family)), SamplingParams(6, 12, STOPS)
     copied, stored = (
         tiny.sample(policy, requests(PROMPTS), params, RolloutPlan(18, 3, 100, size)) for size in (2**25, 0)

@@ -12,7 +12,7 @@ from rollouts import PREFIXED, PROMPTS, STOPS, WIDE, requests, same_samples, sam
 from benchmarks.count import STOP, ScriptedDecoder
 from grpo_lite.base.choices import RolloutPlan
 from grpo_lite.rollout.cache import PAGE, RESERVED_PAGES, slab_bytes_for
-from grpo_lite.rollout.decoder import ROW_TILE, Decoder
+from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.graphs import GraphChecks
 from grpo_lite.rollout.sampler import Sampler
 from grpo_lite.rollout.scheduler import Scheduler
@@ -45,7 +45,7 @@ def test_completions_that_give_way_are_recomputed_and_sample_the_same(family, st
     assert sampler_logprobs(tight.groups) == pytest.approx(trainer_logprobs(policy, tight.groups), abs=2e-4)
 
 
-def test_work_done_is_one_prefix_one_prefill_per_group_and_under_a_tile_of_idle_rows(policy, passes, monkeypatch):
+def test_work_done_is_one_prefix_one_prefill_per_group_and_no_idle_rows(policy, passes, monkeypatch):
     running, decode = [], Decoder.decode
     monkeypatch.setattr(
         Decoder, "decode", lambda self, rows, steps: running.append(len(rows)) or decode(self, rows, steps)
@@ -55,7 +55,7 @@ def test_work_done_is_one_prefix_one_prefill_per_group_and_under_a_tile_of_idle_
     assert prefills == [PAGE, sum(len(prompt) - 1 - PAGE for prompt in PREFIXED)]
     assert sum(running) == sum(len(row) for group in tokens(rollout.groups) for row in group)
     assert len(steps) == rollout.decode_steps
-    assert max(rows - live for rows, live in zip(steps, running, strict=True)) in range(1, ROW_TILE)
+    assert steps == running
 
 
 def test_waiting_completions_keep_the_batch_full(policy, passes):
@@ -106,7 +106,6 @@ def play(policy, plan, delay):
 
 @torch.no_grad()
 def test_a_paused_completion_goes_on_after_its_observation(policy, passes, monkeypatch):
-    monkeypatch.setattr("grpo_lite.rollout.decoder.ROW_TILE", 1)
     _, groups = play(policy, WIDE, delay=3)
     completions = [completion for group in groups for completion in group.completions]
     prompts = PAGE + sum(len(prompt) - 1 - PAGE for prompt in PREFIXED)

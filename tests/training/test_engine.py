@@ -159,14 +159,14 @@ def test_evaluation_never_samples_through_a_lossy_merge(nf4, monkeypatch):
     """A 16-bit base is rounded already, so no phase may merge into it; NF4 merges in fp32."""
     policy, merged = tiny.policy(nf4=nf4, dtype=torch.bfloat16), []
     made = Engine(policy, dataclasses.replace(ROOMY, evaluation=ROOMY.rollout), Optimizer(policy.adapter, 0.0, 1.0))
-    product = weights.dense_product
-    monkeypatch.setattr(weights, "dense_product", lambda *args: merged.append(args[1]) or product(*args))
+    product = weights.linear
+    monkeypatch.setattr(weights, "linear", lambda *args: merged.append(args[1]) or product(*args))
     layer = policy.own.layers[0].mixer.out
     exact = torch.cat([rows for _, rows in layer.unrounded_chunks()]) + layer.scale * layer.pair[1] @ layer.pair[0]
     for phase, temperature in (("evaluation", 0.0), ("rollout", 1.0)):  # greedy, and pass@k
         merged.clear()
         made.sample(worst_requests(1, 12), SamplingParams(2, 2, (), temperature), phase)
-        assert (merged[1].t() != exact.bfloat16()).float().mean() < 0.001 if nf4 else not merged
+        assert (merged[1] != exact.bfloat16()).float().mean() < 0.001 if nf4 else not merged
 
 
 def test_the_gradient_takes_no_memory_while_decoding(monkeypatch):
