@@ -75,15 +75,22 @@ class Architecture:
             raise InputError(f"GGUF has no place for this model's {name}. Use --format merged.")
         return found
 
+    def tensor_names(self, name: str) -> list[str]:
+        """Returns several names where llama.cpp wants the tensor's rows cut into equal parts."""
+        return [self.tensor_name(name)]
+
     def order(self, name: str) -> Order | None:
         return None
 
     def values(self, name: str, tensor: Tensor) -> Tensor:
         return tensor
 
-    def arranged(self, name: str, tensor: Tensor) -> Tensor:
-        tensor = self.values(name, tensor[:, 0] if tensor.ndim == 3 else tensor)
-        return tensor.index_select(order[0], order[1].to(tensor.device)) if (order := self.order(name)) else tensor
+    def arranged(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """Returns the tensor as llama.cpp wants it, by its name or names there."""
+        tensor, names = self.values(name, tensor[:, 0] if tensor.ndim == 3 else tensor), self.tensor_names(name)
+        if order := self.order(name):
+            tensor = tensor.index_select(order[0], order[1].to(tensor.device))
+        return dict(zip(names, tensor.chunk(len(names))))
 
 
 def _one_or_each(values: list[int]) -> int | list[int]:
@@ -127,6 +134,36 @@ class Ministral3(Llama):
         writer.add_rope_scaling_yarn_beta_slow(self.rope.get("beta_slow", 1.0))
         writer.add_rope_scaling_yarn_log_mul(self.rope.get("mscale_all_dim", 0.0))
         writer.add_attn_temperature_scale(self.rope.get("llama_4_scaling_beta", 0.0))
+
+
+class Granite(Llama):
+    """Granite 4's dense models. transformers has one class for these and for those with Mamba layers or experts."""
+
+    rope_types = ("default",)
+
+    def problem(self) -> str | None:
+        config = self.config
+        if config.num_local_experts or self.spec.not_shared or config.position_embedding_type != "rope":
+            return "has Mamba layers, experts or no position encoding"
+        return "has an unusual activation" if config.hidden_act != "silu" else super().problem()
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        super().describe(writer)
+        writer.add_attention_scale(self.config.attention_multiplier)
+        writer.add_embedding_scale(self.config.embedding_multiplier)
+        writer.add_residual_scale(self.config.residual_multiplier)
+        writer.add_logit_scale(self.config.logits_scaling)
+
+    def mlp_sizes(self) -> list[int]:
+        return [self.config.shared_intermediate_size]
+
+    def tensor_names(self, name: str) -> list[str]:
+        """One layer holds both the gate and the up projection."""
+        layer, _, part = name.partition(".shared_mlp.")
+        as_llama = {"input_linear.weight": ("gate_proj", "up_proj"), "output_linear.weight": ("down_proj",)}
+        if part not in as_llama:
+            return super().tensor_names(name)
+        return [self.tensor_name(f"{layer}.mlp.{projection}.weight") for projection in as_llama[part]]
 
 
 class Phi3(Architecture):
@@ -272,6 +309,7 @@ ARCHITECTURES = {
     "lfm2": (Lfm2, ARCH.LFM2),
     "smollm3": (SmolLM3, ARCH.SMOLLM3),
     "phi3": (Phi3, ARCH.PHI3),
+    "granitemoehybrid": (Granite, ARCH.GRANITE),
 }
 
 

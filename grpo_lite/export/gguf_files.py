@@ -27,12 +27,12 @@ def write_models(paths: dict[Type, Path], merge: Merge, vocabulary: Vocabulary, 
     architecture = architecture_of(merge.model)
     extras = architecture.extra_tensors()
     shapes = {
-        architecture.tensor_name(key): architecture.arranged(key, torch.empty(shape, device="meta")).shape
+        part: tensor.shape
         for key, shape in merge.shapes().items()
+        for part, tensor in architecture.arranged(key, torch.empty(shape, device="meta")).items()
     } | {key: tensor.shape for key, tensor in extras.items()}
     tensors = (
-        (architecture.tensor_name(key), architecture.arranged(key, tensor))
-        for key, tensor in merge.tensors(torch.float16)
+        part for key, tensor in merge.tensors(torch.float16) for part in architecture.arranged(key, tensor).items()
     )
     with contextlib.ExitStack() as stack:
         writers = {
@@ -75,9 +75,9 @@ def write_lora(path: Path, architecture: Architecture, lora: dict[str, Tensor], 
         order = architecture.order(f"{layer}.weight")
         if order and side == ("lora_B", "lora_A")[order[0]]:  # B has the weight's rows, and A its columns
             tensor = tensor.index_select(*order)
-        writer.add_tensor(
-            f"{architecture.tensor_name(f'{layer}.weight')}.{side.lower()}", tensor.float().contiguous().numpy()
-        )
+        names = architecture.tensor_names(f"{layer}.weight")
+        for name, part in zip(names, tensor.chunk(len(names)) if side == "lora_B" else [tensor] * len(names)):
+            writer.add_tensor(f"{name}.{side.lower()}", part.float().contiguous().numpy())
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
