@@ -13,6 +13,8 @@ from grpo_kernels.backend import Backend, has_tensor_cores, on_device_of, triton
 from grpo_kernels.matmul import matmul_fp32
 
 SLICE_ELEMENTS = 2**23  # of the weight, that exist dequantised at once
+# Where `tl.dot` gets no tensor cores, its arithmetic for more rows takes longer than dequantising for cuBLAS does.
+MAX_ROWS_WITHOUT_TENSOR_CORES = 32
 
 
 def _slices(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
@@ -24,8 +26,8 @@ def _slices(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Iterator[tuple
 
 
 def int8_product(x: Tensor, codes: Tensor, scales: Tensor, backend: Backend = "auto") -> Tensor:
-    """x[N,H] @ weight.T -> [N,V]. Triton reads the codes directly, which pays for a few rows, given tensor cores."""
-    if use_triton(backend, x.device) and has_tensor_cores(x):
+    """x[N,H] @ weight.T -> [N,V]. Triton reads the codes directly, and so moves a fifth of the bytes."""
+    if use_triton(backend, x.device) and (has_tensor_cores(x) or len(x) <= MAX_ROWS_WITHOUT_TENSOR_CORES):
         with on_device_of(x):
             return triton_module("int8").forward(x, codes, scales)
     out = x.new_empty((len(x), len(codes)), dtype=torch.float32)
