@@ -17,7 +17,8 @@ import torch
 
 from grpo_kernels import Backend, triton_problem
 from grpo_lite.base.errors import InputError
-from grpo_lite.base.nvidia import list_cards
+from grpo_lite.base.fallbacks import fall_back
+from grpo_lite.base.nvidia import build_to_install, list_cards
 
 log = logging.getLogger(__name__)
 
@@ -154,7 +155,7 @@ def pick_hardware(section: RuntimeSection) -> Hardware:
         if problem and section.kernels == "triton":
             raise InputError(f"runtime.kernels is triton, but: {problem}. Set runtime.kernels=auto.")
         if problem:
-            log.warning("%s. Using the PyTorch kernels, which need no more memory.", problem)
+            fall_back(f"{problem}. Using the PyTorch kernels, which need no more memory.")
         else:
             backend = "triton"
     if cuda and backend == "torch" and (native := getattr(torch.backends, "python_native", None)):
@@ -170,6 +171,19 @@ def pick_hardware(section: RuntimeSection) -> Hardware:
     )
 
 
+class UnsupportedGpuError(InputError):
+    """Torch sees the GPU, but any kernel that it launched there would fail."""
+
+
+def _require_kernels(device: torch.device) -> None:
+    major, minor = capability = torch.cuda.get_device_capability(device)
+    if build := build_to_install(capability, torch.cuda.get_arch_list()):
+        raise UnsupportedGpuError(
+            f"This build of torch ({torch.__version__}) has no kernels for the {torch.cuda.get_device_name(device)}, "
+            f"whose compute capability is {major}.{minor}. {build} To run without the GPU, set runtime.device=cpu."
+        )
+
+
 @functools.cache
 def _open_context(device: torch.device) -> int:
     """Starts CUDA on `device`, and returns the bytes that takes: by the driver's count before and after."""
@@ -178,6 +192,7 @@ def _open_context(device: torch.device) -> int:
         return {card.uuid: card.used_bytes for card in list_cards() if card.used_bytes is not None}
 
     before = {} if torch.cuda.is_initialized() else used()
+    _require_kernels(device)
     torch.cuda.set_device(device)
     _warm_up(device)
     uuid, after = str(getattr(torch.cuda.get_device_properties(device), "uuid", "")), used()

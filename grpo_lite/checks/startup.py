@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from grpo_lite.base.choices import RolloutPlan, UpdatePlan
 from grpo_lite.base.errors import RunError
+from grpo_lite.base.fallbacks import fall_back
 from grpo_lite.checks import operations
 from grpo_lite.checks.compare import Problem, attempt, trial_adapter
 from grpo_lite.checks.whole_model import gradient_problem, logprob_problem
@@ -18,8 +18,6 @@ from grpo_lite.model.head import find_head
 from grpo_lite.model.packing import Tokens
 from grpo_lite.model.policy import Policy
 from grpo_lite.rollout.cache import trial_slab_bytes
-
-log = logging.getLogger(__name__)
 
 # What each path gives way to, and how that is said.
 FALLBACKS: dict[str, tuple[Any, str]] = {
@@ -52,7 +50,7 @@ def verify(policy: Policy, probe: Tokens, longest: int, rollout: RolloutPlan, up
 def _verify(policy: Policy, probe: Tokens, longest: int, rollout: RolloutPlan, update: UpdatePlan | None) -> Policy:
     head = find_head(policy.stock_model(), policy.tensor([probe[:2]]))
     if head is None:
-        log.warning("This model's head cannot be run in chunks: using its full logits, which takes more memory.")
+        fall_back("This model's head cannot be run in chunks: using its full logits, which takes more memory.")
     policy = dataclasses.replace(policy.taking(chunked_head=head is not None), head=head)
     if reason := policy.spec.why_not_shared(longest) if head else "its head is not a plain projection":
         policy = _on_plain_path(policy, reason)
@@ -72,14 +70,12 @@ def _without(policy: Policy, path: str) -> Policy:
 
 
 def _give_up(policy: Policy, path: str, problem: str) -> Policy:
-    log.warning("%s, which may be slower: %s", FALLBACKS[path][1], problem)
+    fall_back(f"{FALLBACKS[path][1]}, which may be slower: {problem}")
     return _without(policy, path)
 
 
 def _on_plain_path(policy: Policy, reason: str) -> Policy:
-    log.warning(
-        "%s trains through the plain path, one sequence at a time, which is slower: %s", policy.spec.family, reason
-    )
+    fall_back(f"{policy.spec.family} trains through the plain path, one sequence at a time, which is slower: {reason}")
     return policy.taking(shared_prompts=False, own_layers=False, graphs=False)
 
 

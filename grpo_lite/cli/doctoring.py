@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from grpo_lite.base.hardware import pick_hardware
+from grpo_lite.base.hardware import UnsupportedGpuError, pick_hardware, unused_card
 from grpo_lite.checks.timings import describe
 from grpo_lite.display.output import out, say, table
 from grpo_lite.doctor.benchmark import run_benchmark
@@ -20,10 +20,14 @@ ON_A_CPU = "small", ["data.max_prompt_tokens=64", "rollout.max_new_tokens=32"]
 
 def run_doctor(as_json: bool, benchmark: bool, shape: str | None, overrides: Sequence[str]) -> bool:
     """Says whether all is well."""
-    hardware = pick_hardware(load_recipe("quickstart", overrides).runtime)
+    try:
+        hardware, gpu_problem = pick_hardware(load_recipe("quickstart", overrides).runtime), unused_card()
+    except UnsupportedGpuError as error:  # the rest of the report is still worth having
+        overrides = [*overrides, "runtime.device=cpu"]
+        hardware, gpu_problem = pick_hardware(load_recipe("quickstart", overrides).runtime), str(error)
     default_shape, sizes = ON_A_CARD if hardware.cuda else ON_A_CPU
     config = shape_config(shape or default_shape) if benchmark else None
-    found = diagnose(hardware)
+    found = diagnose(hardware, gpu_problem)
     if not as_json:
         _show_diagnosis(found)
     if config:
@@ -74,7 +78,7 @@ def _show_benchmark(found: dict[str, Any]) -> None:
         "It ran out of memory, and went on with a smaller plan." if found["shrank"] else "The plan held.",
         f"Decode step of {found['decode_rows']} rows: {step:.2f} ms, {step / limit:.1f} times "
         f"the limit of {limit:.2f} ms "
-        f"(the stored weights at the measured {found['bandwidth_gb_per_s']:.0f} GB/s).",
+        f"(at the measured {found['bandwidth_gb_per_s']:.0f} GB/s and {found['tflops']:.3g} TFLOPS).",
         *(f"Timed: {line}." for line in describe(found["timings"])),
         f"Paths: {', '.join(f'{name}={value}' for name, value in found['paths'].items())}",
         f"Choices: {json.dumps(plan['choices'])}",

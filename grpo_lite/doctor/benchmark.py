@@ -11,13 +11,14 @@ import torch
 
 from grpo_lite.base.choices import GB
 from grpo_lite.base.hardware import Hardware, hand_back_cards
-from grpo_lite.checks.timings import milliseconds, time_decode_step
+from grpo_lite.checks.timings import time_decode_step
+from grpo_lite.doctor.floor import Rates, decode_floor
 from grpo_lite.model.source import skeleton
 from grpo_lite.objective import Objective
 from grpo_lite.planner.advice import require_fit
 from grpo_lite.planner.plan import Plan
 from grpo_lite.rollout.trajectory import Request, SamplingParams
-from grpo_lite.training.engine import Engine
+from grpo_lite.training.engine import Engine, Gradient
 from grpo_lite.training.startup import start_engine
 from grpo_lite.training.update import Sample
 
@@ -55,35 +56,38 @@ class Phases:
         hardware.reset_peak()
         self.least_free, self.start = self.free_at_first, hardware.clock()
 
+    def beside(self, plan: Plan) -> list[dict[str, Any]]:
+        """Returns the rows, each with the plan's prediction for its phase."""
+        tensors = {phase: plan.tensors(phase) for phase in plan.phases}
+        if self.hardware.cuda:  # loading ends by timing a decode step and a chunk of the head, at their planned sizes
+            tensors["load"] = plan.tensors()
+        return [row | {"predicted_gb": (tensors[row["phase"]] + plan.allowance) / GB} for row in self.rows]
+
     def close(self) -> None:
         self.stop.set()
         self.poller.join()
 
 
-def worst_step(engine: Engine, plan: Plan, phases: Phases) -> None:
+def worst_step(engine: Engine, plan: Plan, phases: Phases) -> Gradient:
     """Every completion runs to the cap."""
     work = plan.work
     groups = engine.sample(worst_requests(work.prompts, work.prompt_tokens), _params(plan)).groups
     phases.end("rollout")
     weight = 1 / (work.prompts * work.group_size * work.new_tokens)
     samples = [Sample(x.prompt, done, (-1.0) ** at, weight) for x in groups for at, done in enumerate(x.completions)]
-    engine.apply(engine.gradient(samples, Objective(beta=0.04 if work.reference_pass else 0), 1.0), 3e-5)
+    gradient = engine.gradient(samples, Objective(beta=0.04 if work.reference_pass else 0), 1.0)
+    engine.apply(gradient, 3e-5)
     phases.end("update")
+    return gradient
 
 
 def _params(plan: Plan) -> SamplingParams:
     return SamplingParams(plan.work.group_size, plan.work.new_tokens, (), top_p=0.9 if plan.work.sorts else 1.0)
 
 
-def _bandwidth(hardware: Hardware) -> float:
-    """Bytes a second, reading more than any cache holds."""
-    probe = torch.ones(2**26, device=hardware.device)
-    return 1000 * probe.nbytes / milliseconds(hardware, probe.sum)
-
-
 def run_benchmark(config: Any, plan: Plan, hardware: Hardware, steps: int = 2) -> dict[str, Any]:
     require_fit(plan)
-    bandwidth = _bandwidth(hardware)
+    rates = Rates.measure(hardware)
     hardware.release(collect=True)
     phases = Phases(hardware)
     try:
@@ -98,18 +102,16 @@ def run_benchmark(config: Any, plan: Plan, hardware: Hardware, steps: int = 2) -
     finally:
         phases.close()
         hand_back_cards()
-    for row in phases.rows:
-        row["predicted_gb"] = (plan.tensors(row["phase"]) + plan.allowance) / GB
     return {
         "plan": plan.as_json(),
-        "phases": phases.rows,
+        "phases": phases.beside(plan),
         "shrank": engine.choices != plan.choices,
         "paths": dataclasses.asdict(engine.policy.paths)
         | {"graphs": engine.policy.paths.graphs and not engine.sampler.graph_checks.failed},
         "timings": engine.timings,
-        "bandwidth_gb_per_s": bandwidth / GB,
+        "bandwidth_gb_per_s": rates.bytes_per_second / GB,
+        "tflops": rates.flops / 1e12,
         "decode_rows": engine.choices.rollout.width,
         "decode_step_ms": step_ms,
-        # No step can be faster than reading the stored weights and the head once.
-        "decode_limit_ms": 1000 * (plan.work.linear_bytes + plan.work.head_bytes) / bandwidth,
+        "decode_limit_ms": 1000 * decode_floor(plan.work, rates, engine.choices.rollout.width),
     }

@@ -14,7 +14,7 @@ import transformers
 from grpo_kernels import triton_problem
 from grpo_lite.base.choices import GB, RolloutPlan, UpdatePlan
 from grpo_lite.base.errors import InputError, brief
-from grpo_lite.base.hardware import Hardware, unused_card
+from grpo_lite.base.hardware import Hardware
 from grpo_lite.base.nvidia import list_cards
 from grpo_lite.base.version import __version__
 from grpo_lite.checks import operations
@@ -45,10 +45,11 @@ SMALL = {
 }
 
 
-def diagnose(hardware: Hardware) -> dict[str, Any]:
+def diagnose(hardware: Hardware, gpu_problem: str | None = None) -> dict[str, Any]:
+    """`gpu_problem` says why torch cannot use a GPU that this machine has."""
     nf4 = importlib.util.find_spec("bitsandbytes") is not None
     checks = []
-    for name, (unavailable, trial) in _trials(hardware, nf4).items():
+    for name, (unavailable, trial) in _trials(hardware, nf4, gpu_problem).items():
         try:
             problem = unavailable or trial()
         except Exception as error:
@@ -63,7 +64,9 @@ def diagnose(hardware: Hardware) -> dict[str, Any]:
     return found | {"timed_model": timed_model, "timings": timings}
 
 
-def _trials(hardware: Hardware, nf4: bool) -> dict[str, tuple[str | None, Callable[[], Problem]]]:
+def _trials(
+    hardware: Hardware, nf4: bool, gpu_problem: str | None
+) -> dict[str, tuple[str | None, Callable[[], Problem]]]:
     """By name: why it cannot run here, and the check."""
     no_triton = triton_problem(hardware.device)
 
@@ -79,7 +82,7 @@ def _trials(hardware: Hardware, nf4: bool) -> dict[str, tuple[str | None, Callab
         return next(filter(None, (check(hardware, attention) for attention in ATTENTIONS)), None)
 
     return {
-        "torch can use the NVIDIA card, if there is one": (None, unused_card),
+        "torch can use the NVIDIA card, if there is one": (None, lambda: gpu_problem),
         "Triton kernels against PyTorch": (no_triton, lambda: _loss_kernels(hardware)),
         "Triton decode attention against PyTorch": (
             no_triton,

@@ -42,6 +42,11 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+def config_like(model: str, **changes: int) -> Any:
+    """Returns the shape of a model that a built-in recipe names, such as Qwen/Qwen2.5-7B-Instruct."""
+    return shape_config(next(name for name in SHAPES if model.partition("/")[2].startswith(name)), **changes)
+
+
 def shape_config(name: str, **changes: int) -> Any:
     """By its name in `SHAPES`, where a bare size such as 1.5B is Qwen2.5's; or from a folder with a config.json."""
     if os.path.isdir(name):

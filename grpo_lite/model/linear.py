@@ -5,6 +5,7 @@ alone. It calls bitsandbytes' functions, not its `Linear4bit` module, which on C
 repacks the weights at the first inference and then gives wrong gradients.
 """
 
+import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -40,6 +41,7 @@ class AdaptedLinear(nn.Module):
         self.pair: Pair | None = None  # in fp32
         self.cast_pair: Pair | None = None  # the same in `dtype`, during `Adapter.cast_once`
         self.stand_in: Callable[[Tensor], Tensor] | None = None  # how stock layers reach the sampler's weights
+        self.widened = False  # see `in_float32`
         if quant_state:
             import bitsandbytes
 
@@ -48,7 +50,7 @@ class AdaptedLinear(nn.Module):
     def base_weight(self) -> Tensor:
         """[out, in]. Not to be written to: without quantisation this is the frozen weight itself."""
         if self.quant_state is None:
-            return self.stored
+            return self.stored.to(self.dtype)
         return self.bnb.functional.dequantize_4bit(self.stored, self.quant_state).to(self.dtype)
 
     def nf4_parts(self, elements: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor, Any]]:
@@ -80,11 +82,23 @@ class AdaptedLinear(nn.Module):
 
     def base_parts(self) -> Iterator[tuple[slice, Tensor]]:
         """`base_weight`, some rows at a time if it is large: dequantised whole, one layer of a 7B model is 130 MB."""
-        if self.quant_state is None:
+        if self.widened:
+            yield from self.unrounded_chunks()
+        elif self.quant_state is None:
             yield slice(0, self.out_features), self.stored
-            return
-        for rows, codes, state in self.nf4_parts(PART_ELEMENTS, self.quant_state.dtype):
-            yield rows, self.bnb.functional.dequantize_4bit(codes, state).to(self.dtype)
+        else:
+            for rows, codes, state in self.nf4_parts(PART_ELEMENTS, self.quant_state.dtype):
+                yield rows, self.bnb.functional.dequantize_4bit(codes, state).to(self.dtype)
+
+    @contextlib.contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """Computes in fp32 from the unrounded weight, as a reference for the 16-bit result."""
+        dtype = self.dtype
+        try:
+            self.dtype, self.widened = torch.float32, True
+            yield
+        finally:
+            self.dtype, self.widened = dtype, False
 
     def unrounded_chunks(self) -> Iterator[tuple[slice, Tensor]]:
         """The base weight in new fp32 memory, some rows at a time. From NF4, these have never been rounded."""

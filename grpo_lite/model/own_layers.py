@@ -17,7 +17,7 @@ from grpo_lite.model.families import OWN_LAYERS, Parts
 from grpo_lite.model.forks import History
 from grpo_lite.model.linear import AdaptedLinear, adapter_gradients
 from grpo_lite.model.mixers import Angles, Context, Mixer, Norm, SelfAttention, read_mixer
-from grpo_lite.model.recompute import to_host
+from grpo_lite.model.offload import offloading
 from grpo_lite.model.spec import ModelSpec
 
 
@@ -83,8 +83,7 @@ class _InChunks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, layer: Layer, plan: UpdatePlan, context: Context) -> Tensor:
         ctx.layer, ctx.plan, ctx.context = layer, plan, context
-        if ctx.needs_input_grad[0]:
-            ctx.save_for_backward(to_host(hidden)[0] if plan.host_activations else hidden)
+        ctx.save_for_backward(hidden)
         out = layer.mixer_half(hidden, context)
         for chunk in out.split(plan.mlp_chunk):
             chunk.copy_(layer.mlp_half(chunk))
@@ -93,7 +92,7 @@ class _InChunks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         """The inner backward passes add to the adapter's gradient themselves."""
-        hidden, size = ctx.saved_tensors[0].to(d_out.device).detach().requires_grad_(), ctx.plan.mlp_chunk
+        hidden, size = ctx.saved_tensors[0].detach().requires_grad_(), ctx.plan.mlp_chunk
         with torch.enable_grad():
             middle = ctx.layer.mixer_half(hidden, ctx.context)
             d_middle = middle.detach()  # a chunk's gradient takes the place of its values, which nothing reads again
@@ -139,6 +138,7 @@ class OwnLayers:
         """For sequences so long that the MLP's wide tensors would not fit. Every layer is recomputed."""
         hidden = self.stock.embed_tokens(ids).requires_grad_(torch.is_grad_enabled())
         context = Context(self.angles(positions, hidden.dtype), attender, history)
-        for layer in self.layers:
-            hidden = _InChunks.apply(hidden, layer, plan, context)
+        with offloading(plan.host_activations):
+            for layer in self.layers:
+                hidden = _InChunks.apply(hidden, layer, plan, context)
         return self.final_norm(hidden)

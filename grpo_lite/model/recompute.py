@@ -5,22 +5,13 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-
-def to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
-    return tensor.detach().to("cpu", copy=True), tensor.device
-
-
-def _from_host(saved: tuple[Tensor, torch.device]) -> Tensor:
-    return saved[0].to(saved[1], copy=True)
+from grpo_lite.model.offload import offloading
 
 
 def _checkpointed(forward: Callable[..., Any], on_host: bool, *args: Any, **kwargs: Any) -> Any:
-    hooks = torch.autograd.graph.saved_tensors_hooks(to_host, _from_host) if on_host else contextlib.nullcontext()
-    with hooks:
+    with offloading(on_host):
         return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
 
 

@@ -25,6 +25,7 @@ LINK = 6e9  # bytes a second between a card and the host
 HOST_BANDWIDTH = 10e9
 SYNC = 150e-6  # seconds
 CAPTURES = 7 * 0.05  # seconds for a rollout's graphs, one for each width from 32 rows down
+RUNNING_SHARE = 2 / 3  # of its final length, that a running completion has on average
 
 # Per layer.
 DECODE_LAUNCHES, PREFILL_LAUNCHES, UPDATE_LAUNCHES = 30, 70, 65
@@ -44,23 +45,37 @@ def _reading_the_head(work: Workload) -> float:
     return (work.head_bytes + dequantised) / _speeds(work).bandwidth
 
 
+def _tokens_held(
+    work: Workload, plan: RolloutPlan, width: int, group_size: int, prompt_length: int, length: float
+) -> float:
+    """Returns the completion tokens that the KV cache has room for. Only running sequences' prompts take any."""
+    if not work.paths.shared_prompts:
+        return width * length
+    prompt_bytes, completion_bytes = work.cache_bytes_of(prompt_length, math.ceil(length))
+    room = plan.slab_bytes - work.cache_bytes(0, 0)
+    rows = min(width, room / (prompt_bytes / min(group_size, width) + RUNNING_SHARE * completion_bytes))
+    return (room - max(1, rows / group_size) * prompt_bytes) / completion_bytes * length
+
+
 def rollout_seconds(work: Workload, plan: RolloutPlan, prompts: int, group_size: int, host_embeddings: bool) -> float:
-    """Lengths are not known, so the mean of two cases: all at the cap, and a quarter of it on average."""
+    """Lengths are not known, so the mean of two cases: all at their limits, and all well under them."""
     speeds, layers, completions = _speeds(work), len(work.spec.layers), prompts * group_size
     dense_step = work.linear_elements * work.itemsize / speeds.bandwidth
     stored_step = dense_step * (speeds.nf4_step if work.nf4 else 1.01) * (1.1 if plan.split_products else 1)
     fixed = _reading_the_head(work) + (SYNC if host_embeddings or work.spec.per_layer_embeddings else 0)
     fixed += 0 if work.paths.graphs else layers * DECODE_LAUNCHES * speeds.launch
 
-    def decoding(length: float, longest: float) -> float:
-        rows = min(plan.width, completions, max(1, work.cache_tokens(plan) / (2 / 3 * length)))
+    def decoding(prompt_length: int, length: float, longest: float) -> float:
+        width = min(plan.width, completions)
+        held = _tokens_held(work, plan, width, group_size, prompt_length, length)
+        rows = min(width, max(1, held / (RUNNING_SHARE * length)))
         spare = plan.slab_bytes - work.cache_bytes(plan.prompts, plan.width, math.ceil(length))
         copied = min(max(spare / work.copy_bytes, 0), 1) if work.copy_bytes else 0
-        late_start = (longest - length) * (1 - rows / completions)  # a long completion may be among those that wait
-        steps = max(longest, completions * length / rows + late_start)
+        waiting = 1 - rows / completions  # the chance that the longest completion starts only after another has ended
+        steps = max(longest + waiting * length, completions * length / rows + waiting * (longest - length))
         if not work.paths.shared_prompts:  # no row is replaced before all have ended
             steps = longest * completions / rows
-        recomputed = max(0, completions * length - work.cache_tokens(plan)) / 4
+        recomputed = completions * max(0, length - held / width) / 4
         states = completions * length * 2 * work.sequence_bytes / speeds.bandwidth
         return states + steps * (copied * dense_step + (1 - copied) * stored_step + fixed) + prefilling(recomputed)
 
@@ -68,8 +83,9 @@ def rollout_seconds(work: Workload, plan: RolloutPlan, prompts: int, group_size:
         return tokens / plan.prefill_tokens * (layers * PREFILL_LAUNCHES * speeds.launch + _dequantising(work))
 
     cap, prefill = work.new_tokens, prefilling(prompts * work.prompt_tokens)
+    worst, usual = decoding(work.prompt_tokens, cap, cap), decoding(work.prompt_tokens // 2, cap / 4, cap / 2)
     captures = CAPTURES if work.paths.graphs and not plan.keep else 0
-    return (decoding(cap, cap) + decoding(cap / 4, cap / 2)) / 2 + prefill + captures
+    return (worst + usual) / 2 + prefill + captures
 
 
 def update_seconds(work: Workload, plan: UpdatePlan) -> float:

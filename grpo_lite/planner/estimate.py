@@ -14,6 +14,7 @@ from grpo_lite.base.choices import GB, Choices, RolloutPlan, UpdatePlan
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.block_attention import TILE_ELEMENTS, WORKSPACE_ELEMENTS
 from grpo_lite.model.linear import CHUNK_ELEMENTS, PART_ELEMENTS
+from grpo_lite.model.offload import BLOCK_BYTES
 from grpo_lite.model.paths import Paths
 from grpo_lite.model.source import match_targets
 from grpo_lite.model.spec import Attention, Layer, ModelSpec, Recurrence
@@ -106,9 +107,13 @@ class Workload:
         """Of a slab that holds so many of each at their limit or `length`. The plain path keeps its cache elsewhere."""
         if not self.paths.shared_prompts:
             return 0
-        pages = prompts * self._layout.prompt_pages(self.prompt_tokens - 1)
-        pages += completions * self._layout.own_pages(length or self.new_tokens)
-        return (RESERVED_PAGES + pages) * self.page_bytes
+        prompt, completion = self.cache_bytes_of(self.prompt_tokens, length or self.new_tokens)
+        return RESERVED_PAGES * self.page_bytes + prompts * prompt + completions * completion
+
+    def cache_bytes_of(self, prompt_length: int, length: int) -> tuple[int, int]:
+        """Returns what one prompt takes of the KV cache, and what one completion takes."""
+        prompt_pages = self._layout.prompt_pages(max(0, prompt_length - 1))
+        return prompt_pages * self.page_bytes, self._layout.own_pages(length) * self.page_bytes
 
     def cache_tokens(self, plan: RolloutPlan) -> int:
         """Completion tokens that the cache holds at once, beside the prompts that are running."""
@@ -149,7 +154,8 @@ class Workload:
         """Beside a card, in the computer's own memory."""
         spec, adapter, update = self.spec, self.lora_elements * FP32, choices.update
         tokens = max(update.micro_batch_tokens, self.prompt_tokens + self.new_tokens)
-        inputs = tokens * spec.hidden * self.itemsize * update.checkpointed_layers if update.host_activations else 0
+        layer_input = math.ceil(tokens * spec.hidden * self.itemsize / BLOCK_BYTES) * BLOCK_BYTES
+        offloaded = layer_input * update.checkpointed_layers if update.host_activations else 0  # and stays pinned
         # As stored, in 16 bits, and converted. Saving copies the adapter and both of its moments.
         largest_tensor = max(spec.vocabulary * spec.hidden, self._largest_linear) * (2 + self.itemsize)
         if self.float16 or self.itemsize == FP32:  # otherwise it stays as it was read
@@ -159,7 +165,7 @@ class Workload:
             "input embeddings": spec.untied_embeddings * self.itemsize if choices.host_embeddings else 0,
             "per-layer embeddings": spec.per_layer_embeddings * self.itemsize,
             "optimizer": 4 * adapter if choices.host_optimizer else 0,
-            "activations, or a tensor being loaded or saved": max(inputs, largest_tensor, 3 * adapter),
+            "a tensor being loaded, or offloaded activations": max(largest_tensor, offloaded + 3 * adapter),
         }
 
     @functools.cached_property

@@ -22,7 +22,8 @@ from grpo_lite.recipe.schema import Recipe
 
 log = logging.getLogger(__name__)
 
-ASSUMED_FREE = int(6.9 * GB)  # on a card of 8 GB
+ASSUMED_FREE = int(6.9 * GB)  # on a GPU of 8 GB
+HEADROOM = int(0.4 * GB)  # of free VRAM, left to a desktop that grows and to kernels that CUDA loads late
 
 
 def lora_spec(recipe: Recipe, model: ModelSpec) -> LoraSpec:
@@ -68,19 +69,29 @@ def plan_recipe(recipe: Recipe, config: Any, hardware: Hardware, processes: int 
         sorts=(recipe.rollout.top_p < 1 or recipe.rollout.min_p > 0) and not recipe.rollout.top_k,
         eval_rows=recipe.eval.limit,
     )
-    return make_plan(work, _budget(recipe.runtime.memory_bytes, hardware, processes), hardware.context)
+    return make_plan(work, _budget(recipe.runtime.memory_bytes, work, hardware, processes), hardware.context)
 
 
-def _budget(asked: int | None, hardware: Hardware, processes: int) -> int:
-    if hardware.cuda and not torch.cuda.is_available():
-        if asked is None:
-            log.warning("No card here, so planning for one of 8 GB, with 6.9 free. Set runtime.memory for another.")
-        return asked or ASSUMED_FREE
+def _budget(asked: int | None, work: Workload, hardware: Hardware, processes: int) -> int:
     if not hardware.cuda:  # RAM is shared with everything else, so leave some
         return asked or int(0.75 * hardware.free_bytes() / processes)
+    if not torch.cuda.is_available():
+        if asked is None:
+            log.warning("No GPU here, so planning for one of 8 GB, with 6.9 free. Set runtime.memory for another.")
+        return asked or default_budget(work, ASSUMED_FREE, hardware.context)
     free = hardware.available_bytes()
-    if asked and asked > free:
+    if asked and asked <= free:
+        return asked
+    if asked:
         log.warning(
-            "runtime.memory is %.1f GB, but the card has %.1f GB free: planning for that.", asked / GB, free / GB
+            "runtime.memory is %.1f GB, but the GPU has %.1f GB free: planning for that.", asked / GB, free / GB
         )
-    return min(asked or free, free)
+    return default_budget(work, free, hardware.context)
+
+
+def default_budget(work: Workload, free: int, context: int) -> int:
+    """Returns the `free` VRAM less `HEADROOM`. A recipe that only just fits shares what it can spare half and half."""
+    spare = max(0, free - make_plan(work, 0, context).peak)
+    if 0 < spare < HEADROOM:
+        log.warning("This recipe nearly fills the GPU. Keep other programs off it while training, browsers too.")
+    return free - min(HEADROOM, spare // 2)

@@ -332,7 +332,9 @@ class Runtime(Section):
         "auto", "`auto` is bfloat16 from compute capability 8.0, float16 on older cards and float32 on a CPU."
     )
     kernels: Literal["auto", "triton", "torch"] = key("auto", "`auto` is Triton on a GPU, and PyTorch on a CPU.")
-    memory: str = key("auto", "The budget, such as `5GB` (2^30 bytes each); `auto` is what is free.")
+    memory: str = key(
+        "auto", "The budget, such as `5GB` (2^30 bytes each); `auto` is what is free, less some headroom."
+    )
     cuda_graphs: bool = key(True, "Capture the decode step as a CUDA graph.")
 
     @field_validator("device")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -11,9 +10,8 @@ import torch
 from torch import Tensor
 
 from grpo_lite.base.errors import brief
+from grpo_lite.base.fallbacks import fall_back
 from grpo_lite.base.hardware import is_out_of_memory
-
-log = logging.getLogger(__name__)
 
 Step = Callable[[], None]
 
@@ -109,7 +107,7 @@ class Graphs:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            log.warning("Decoding without CUDA graphs, which is slower: %s", brief(error, 150))
+            fall_back(f"Decoding without CUDA graphs, which is slower: {brief(error, 150)}")
             self.checks.failed = True
             return step
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 from grpo_lite.base.choices import Choices
 from grpo_lite.base.distributed import World
 from grpo_lite.base.errors import RunError
+from grpo_lite.base.fallbacks import fall_back
 from grpo_lite.base.hardware import is_out_of_memory
 from grpo_lite.checks.timings import Timings
 from grpo_lite.model.packing import Tokens
@@ -147,7 +148,7 @@ class Engine:
 
     def _shrink(self, phase: Phase) -> None:
         if self.sampler.kept:
-            log.warning("Out of memory in the %s: no longer keeping the cache between rollouts.", phase)
+            fall_back(f"Out of memory in the {phase}: no longer keeping the cache between rollouts.")
             self.sampler.kept = None
             self.choices = dataclasses.replace(
                 self.choices, rollout=dataclasses.replace(self.choices.rollout, keep=False)
@@ -162,5 +163,5 @@ class Engine:
                 f"Out of memory in the {phase}, even with the smallest plan. Close other programs on the card, "
                 "raise runtime.memory, or lower rollout.max_new_tokens."
             )
-        log.warning("Out of memory in the %s: redoing it with %s.", phase, smaller)
+        fall_back(f"Out of memory in the {phase}: redoing it with {smaller}.")
         self.choices = dataclasses.replace(self.choices, **{phase: smaller})  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from grpo_lite.base.errors import RunError
+from grpo_lite.base.fallbacks import fall_back
 from grpo_lite.base.hardware import Hardware, is_out_of_memory
 from grpo_lite.checks.startup import verify
 from grpo_lite.checks.timings import Timings, describe, faster_paths, time_paths
@@ -88,6 +89,7 @@ def _time_paths(policy: Policy, params: SamplingParams, plan: Plan) -> Timings:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
+        fall_back("Out of memory while timing the fast paths: keeping all of them.")
         return {}  # the first rollout finds a plan that fits
     for line in describe(timings):
         log.info("Timed on this card: %s.", line)
