@@ -8,13 +8,14 @@ Then the time of a real rollout on a small random model, with a cap that is neve
 
 import random
 import statistics
+from typing import Any
 
 import torch
 import transformers
 
 from benchmarks.count import STOP, ScriptedDecoder, fake_tensors, worst_requests
 from benchmarks.timing import local_hardware, seconds
-from grpo_lite.base.choices import GB
+from grpo_lite.base.choices import GB, RolloutPlan
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.doctor.shapes import shape_config
 from grpo_lite.model.adapter import LoraSpec
@@ -38,16 +39,21 @@ def gsm8k_like_lengths(seed: int, count: int = 32, mean: int = 300) -> list[int]
 
 def decode_steps(all_lengths: list[list[int]]) -> list[tuple[int, int]]:
     """Steps and recomputed tokens, for each list of 32 lengths."""
-    model = skeleton(shape_config("Qwen3-4B"))
-    plan = make_plan(Workload(read_spec(model), LoraSpec(), 2, True, 4, 8, 256, 1024), 5 * GB)
+    config = shape_config("Qwen3-4B")
+    plan = make_plan(Workload(read_spec(skeleton(config)), LoraSpec(), 2, True, 4, 8, 256, 1024), 5 * GB)
     assert plan.fits
-    results = []
+    return count_steps(config, plan.choices.rollout, 8, 256, all_lengths)
+
+
+def count_steps(
+    config: Any, plan: RolloutPlan, group_size: int, prompt_tokens: int, all_lengths: list[list[int]]
+) -> list[tuple[int, int]]:
+    model, params, results = skeleton(config), SamplingParams(group_size, 1024, (STOP,)), []
     with fake_tensors(), torch.no_grad():
-        policy = assemble(model, Hardware(torch.device("meta"), torch.bfloat16, graphs=True), LoraSpec(), nf4=True)
+        policy = assemble(model, Hardware(torch.device("meta"), torch.bfloat16, graphs=True), LoraSpec(), nf4=False)
         for lengths in all_lengths:
-            params = SamplingParams(8, 1024, (STOP,))
-            decoder = ScriptedDecoder(policy.taking(dense_copies=False), params, plan.choices.rollout, lengths)
-            scheduler = decoder.run(worst_requests(4, 256))
+            decoder = ScriptedDecoder(policy, params, plan, lengths)
+            scheduler = decoder.run(worst_requests(len(lengths) // group_size, prompt_tokens))
             results.append((scheduler.decode_steps, scheduler.recomputed_tokens))
     return results
 

@@ -7,34 +7,20 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.timing import seconds
 from grpo_lite import Recipe
 from grpo_lite.base.hardware import Hardware
-from grpo_lite.model.source import skeleton
-from grpo_lite.model.spec import read_spec
+from grpo_lite.doctor.floor import Rates, decode_floor, update_floor
+from grpo_lite.planner.for_recipe import plan_recipe
 from grpo_lite.rollout.trajectory import Request, SamplingParams
 from grpo_lite.training import loading
 from grpo_lite.training.preflight import read_model_files
 
 
-def machine_limits(hardware: Hardware) -> dict:
-    side = 8192 if hardware.cuda else 2048
-    square = torch.randn(side, side, device=hardware.device, dtype=hardware.dtype)
-    out = torch.empty_like(square)
-    tall = torch.ones(2**16, 2048, device=hardware.device, dtype=hardware.dtype)
-    return {
-        "matmul_gflops": 2 * side**3 / seconds(hardware, lambda: torch.mm(square, square, out=out)) / 1e9,
-        "read_gb_per_s": tall.nbytes / seconds(hardware, lambda: tall @ square[0, :2048]) / 2**30,
-    }
-
-
-def step_floor(recipe: Recipe, hardware: Hardware, limits: dict, run: dict) -> float:
-    """Seconds for reading the dense weights once per decode step, plus the update's products at full rate."""
-    config, _ = read_model_files(recipe)
-    spec, completion = read_spec(skeleton(config)), run["completion_tokens_per_step"]
-    body, head = sum(spec.linear_sizes), spec.vocabulary * spec.hidden
-    reading = recipe.rollout.max_new_tokens * (body + head) * hardware.dtype.itemsize / 2**30 / limits["read_gb_per_s"]
-    return reading + 3 * 2 * (body + head) * completion / 1e9 / limits["matmul_gflops"]  # reference, forward, backward
+def step_floor(recipe: Recipe, hardware: Hardware, rates: Rates, run: dict) -> dict[str, float]:
+    """Returns the least seconds for each phase of one of `run`'s steps, if its longest completion reached the cap."""
+    work = plan_recipe(recipe, read_model_files(recipe)[0], hardware).work
+    tokens, steps = run["completion_tokens_per_step"], recipe.rollout.max_new_tokens
+    return {"rollout": steps * decode_floor(work, rates, tokens / steps), "update": update_floor(work, rates, tokens)}
 
 
 class Operators(TorchDispatchMode):

@@ -17,14 +17,16 @@ from benchmarks.replay import replay
 from grpo_lite.base.choices import GB
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.doctor.benchmark import Phases, worst_step
-from grpo_lite.doctor.shapes import SHAPES, shape_config
+from grpo_lite.doctor.shapes import config_like, shape_config
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.files import read_model
 from grpo_lite.model.source import load_config, skeleton
 from grpo_lite.model.spec import read_spec
 from grpo_lite.planner.estimate import Workload
+from grpo_lite.planner.for_recipe import default_budget, plan_recipe
 from grpo_lite.planner.plan import Plan
 from grpo_lite.planner.search import make_plan
+from grpo_lite.recipe import builtin_recipes, load_recipe
 from grpo_lite.rollout.trajectory import SamplingParams
 from grpo_lite.training.startup import start_engine
 
@@ -57,6 +59,11 @@ def row_plan(
     )
 
 
+def by_default(plan: Plan) -> Plan:
+    """Returns the plan that a user gets with no `runtime.memory`, on a GPU that has this plan's budget free."""
+    return make_plan(plan.work, default_budget(plan.work, plan.budget, plan.context))
+
+
 def replayed(config: Any, plan: Plan) -> str:
     """Table cells: counted and planned tensors, the segments needed and their cap, host memory and cache tokens."""
     try:
@@ -74,7 +81,7 @@ def replayed(config: Any, plan: Plan) -> str:
 def table() -> None:
     print("| Free | Shape | New tokens | Head, rank | Counted | Planned | Segments | Cap | Host | Cache tokens |")
     for shape, new_tokens, budget, rank, int8_head in ROWS:
-        plan = row_plan(shape, new_tokens, budget, rank, int8_head)
+        plan = by_default(row_plan(shape, new_tokens, budget, rank, int8_head))
         cells = replayed(shape_config(shape), plan) if plan.fits else f"NEEDS {plan.peak / GB:.2f}"
         print(
             f"| {budget} | {shape} | {new_tokens:,} | {'int8' if int8_head else 'dense'}, {rank} | {cells} |",
@@ -84,22 +91,18 @@ def table() -> None:
 
 def recipe_plan(name: str, budget: float) -> tuple[Any, Plan]:
     """On the shape of the recipe's model, so that nothing is downloaded."""
-    from grpo_lite.planner.for_recipe import plan_recipe
-    from grpo_lite.recipe import load_recipe
-
     recipe = load_recipe(name, [f"runtime.memory={budget}GB"])
-    config = shape_config(next(shape for shape in SHAPES if recipe.model.name.partition("/")[2].startswith(shape)))
+    config = config_like(recipe.model.name)
     return config, plan_recipe(recipe, config, Hardware(torch.device("cuda"), torch.bfloat16))
 
 
 def recipes(every_card: bool) -> None:
-    from grpo_lite.recipe import builtin_recipes
-
     for name in builtin_recipes():
         plans = {budget: recipe_plan(name, budget) for budget in FREE}
         fitting = [budget for budget, (_, plan) in plans.items() if plan.fits]
         for budget in fitting if every_card else fitting[:1]:
-            print(f"| {name} | {budget} | {replayed(*plans[budget])} |", flush=True)
+            config, plan = plans[budget]
+            print(f"| {name} | {budget} | {replayed(config, by_default(plan))} |", flush=True)
 
 
 def real_step(name: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:

@@ -51,6 +51,8 @@ class ShapesOnly(TorchDispatchMode):
             return args[0]
         if not any(isinstance(x, torch.Tensor) and x.is_meta for x in flat):
             return func(*args, **kwargs)
+        if func._schema.is_mutable and not func._schema.returns:
+            return None
         if func._schema.is_mutable:
             return kwargs.get("out", kwargs.get("grad_input", args[0]))
         if func in (aten._local_scalar_dense.default, aten.item.default):
@@ -157,6 +159,7 @@ def replay(config: Any, plan: Plan, dtype: torch.dtype = torch.bfloat16) -> Repl
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(graphs, "Recorder", Recorder))
         stack.enter_context(mock.patch.object(Batch, "read", read))
+        stack.enter_context(mock.patch("torch.optim.adam._device_dtype_check_for_fused"))  # it refuses `meta`
         stack.enter_context(ShapesOnly())
         count = stack.enter_context(LiveBytes("meta", allocator))
         card = PretendedCard(torch.device("meta"), dtype, graphs=work.paths.graphs)

@@ -20,9 +20,10 @@ from pathlib import Path
 import psutil
 import transformers
 
-from benchmarks.limits import decode_operators, machine_limits, step_floor
+from benchmarks.limits import decode_operators, step_floor
 from grpo_lite import Recipe, load_recipe, train
 from grpo_lite.base.hardware import pick_hardware
+from grpo_lite.doctor.floor import Rates
 from grpo_lite.environments.dialect import call_message
 from grpo_lite.training.preflight import open_rubric, preflight
 from grpo_recipes.tools import find_room
@@ -131,7 +132,7 @@ def run_side(module: str, job: dict, folder: Path) -> dict:
             resident = max(resident, process.memory_info().rss)
             time.sleep(0.2)
     if process.returncode:
-        sys.exit(f"{module} failed:\n{log.read_text(encoding='utf-8')[-3000:]}")
+        raise RuntimeError(f"{module} failed:\n{log.read_text(encoding='utf-8')[-3000:]}")
     steps = json.loads(result_file.read_bytes())[job["warmup"] :]
     for step in steps:
         step["update"] = step["step"] - step["rollout"]
@@ -160,23 +161,33 @@ def ratios(trl: dict, ours: dict) -> dict:
     return found | {"memory": {"all": trl["step_peak_gb"] / ours["step_peak_gb"], "min": min(each), "max": max(each)}}
 
 
-def compare(args: argparse.Namespace, workload: str, folder: Path) -> dict:
-    path = write_recipe(args, workload, folder)
+def job_for(path: Path, warmup: int) -> dict:
+    """Returns what both sides need to do the recipe's work, with the same prompts in the same steps."""
     recipe = load_recipe(path)
+    train, rollout = recipe.train, recipe.rollout
     with open_rubric(recipe) as rubric:
-        checked = preflight(recipe, rubric)
-    examples = checked.dataset.batch(0, args.steps * args.prompts, recipe.train.seed)
-    job = dict(model=args.model, device=args.device, steps=args.steps, warmup=args.warmup, recipe=str(path))
-    job |= dict(
-        prompts_per_step=args.prompts, group_size=GROUP, max_new_tokens=recipe.rollout.max_new_tokens, beta=BETA
-    )
-    job |= dict(adapter=recipe.model.adapter)
-    job |= dict(learning_rate=RATE, prompts=[example.row.prompt for example in examples])
-    result: dict = {
+        examples = preflight(recipe, rubric).dataset.batch(0, train.steps * train.prompts_per_step, train.seed)
+    return {
+        "recipe": str(path),
+        "model": recipe.model.name,
+        "adapter": recipe.model.adapter,
+        "device": recipe.runtime.device,
+        "steps": train.steps,
+        "warmup": warmup,
+        "prompts_per_step": train.prompts_per_step,
+        "group_size": rollout.group_size,
+        "max_new_tokens": rollout.max_new_tokens,
+        "beta": recipe.loss.beta,
+        "learning_rate": train.learning_rate,
+        "system": recipe.data.system,
+        "prompts": [example.row.prompt for example in examples],
         "prompt_tokens": statistics.fmean(len(example.tokens) for example in examples),
-        "ours": {},
-        "trl": {},
     }
+
+
+def compare(args: argparse.Namespace, workload: str, folder: Path) -> dict:
+    job = job_for(write_recipe(args, workload, folder), args.warmup)
+    result: dict = {"prompt_tokens": job["prompt_tokens"], "ours": {}, "trl": {}}
     for memory in args.memory:
         result["ours"][memory] = run_side("benchmarks.speed_ours", job | {"memory": memory}, folder)
     for setting in args.trl:
@@ -227,10 +238,11 @@ def main() -> None:
             return args.out.write_text(json.dumps(results, indent=2), encoding="utf-8")
         recipe = load_recipe(Path(scratch, "recipe.yaml"))
     hardware = pick_hardware(recipe.runtime)
-    results |= {"hardware": hardware.name, "limits": machine_limits(hardware), "decode_step": decode_operators(recipe)}
+    rates = Rates.measure(hardware)
+    results |= {"hardware": hardware.name, "limits": vars(rates), "decode_step": decode_operators(recipe)}
     for workload in args.workloads:
         run = results[workload]["ours"][args.memory[0]]
-        floor = results[workload]["floor_seconds"] = step_floor(recipe, hardware, results["limits"], run)
+        floor = results[workload]["floor_seconds"] = sum(step_floor(recipe, hardware, rates, run).values())
         print(f"{workload}: a step takes {run['seconds_per_step'] / floor:.2f} times the floor of {floor:.1f} s")
     print(json.dumps({key: results[key] for key in ("hardware", "limits", "decode_step")}))
     args.out.write_text(json.dumps(results, indent=2), encoding="utf-8")

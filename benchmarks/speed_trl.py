@@ -84,11 +84,12 @@ def main(job_file: str, result_file: str) -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(Path(job["adapter"]).with_name("tokenizer"))
         tokenizer.response_template, config.max_tool_calling_iterations = qwen3_template, 3
         episodes = {"processing_class": tokenizer, "tools": [find_room]}
+    system = [{"role": "system", "content": job["system"]}] if job["system"] else []
     trainer = Timed(
         model,
         varied,
         config,
-        Dataset.from_list([{"prompt": [{"role": "user", "content": prompt}]} for prompt in job["prompts"]]),
+        Dataset.from_list([{"prompt": [*system, {"role": "user", "content": prompt}]} for prompt in job["prompts"]]),
         peft_config=lora,
         **episodes,
         callbacks=[Clock()],

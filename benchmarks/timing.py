@@ -1,13 +1,13 @@
-"""Shared by the benchmarks that must run without pydantic or datasets."""
+"""Timing on whatever device this machine has."""
 
 import statistics
-from types import SimpleNamespace
 
 from grpo_lite.base.hardware import Hardware, pick_hardware
+from grpo_lite.recipe.schema import Runtime
 
 
-def local_hardware(dtype: str = "auto", cuda_graphs: bool = True) -> Hardware:
-    return pick_hardware(SimpleNamespace(device="auto", dtype=dtype, kernels="auto", cuda_graphs=cuda_graphs))
+def local_hardware() -> Hardware:
+    return pick_hardware(Runtime())
 
 
 def seconds(hardware: Hardware, work, repeats: int = 5) -> float:

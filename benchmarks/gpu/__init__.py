@@ -1,0 +1,1 @@
+"""The acceptance test on a GPU. See `__main__.py`."""
