@@ -1,6 +1,5 @@
-"""The package as installed, the docs, and the benchmark that a card's owner runs."""
+"""The package as installed, and the docs."""
 
-import json
 import os
 import re
 import runpy
@@ -14,7 +13,7 @@ from grpo_lite.recipe import builtin_recipes
 from grpo_lite.rewards.catalogue import BUILTINS, options
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]
 
 
 def test_the_recipe_reference_is_current():
@@ -54,20 +53,3 @@ def test_a_built_wheel_trains_outside_the_checkout(project, tmp_path):
     )
     assert done.returncode == 0 and done.stdout.count(str(site)) == 2, done.stderr
     assert (project / "runs/run/report.html").exists()
-
-
-def test_the_gpu_benchmark_runs_on_a_bare_machine(model_dir, tmp_path):
-    missing = ["pydantic", "datasets", "bitsandbytes"]
-    code = f"import sys; sys.modules.update(dict.fromkeys({missing}))\n"
-    code += "from benchmarks import gpu; sys.exit(gpu.main(sys.argv[1:]))"
-    arguments = (
-        f"--new-tokens 8 --prompt-tokens 12 --quantization none --out {tmp_path / 'gpu.json'} --shape {model_dir}"
-    )
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-    done = subprocess.run(
-        [sys.executable, "-c", code, *arguments.split()], cwd=ROOT, env=offline, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    results = json.loads((tmp_path / "gpu.json").read_bytes())
-    assert [row["phase"] for row in results["phases"]] == ["load", "rollout", "update", "rollout", "update"]
-    assert results["paths"]["own_layers"] and results["kernels"]["ours, torch"]["gradient_error"] < 0.02

@@ -4,6 +4,7 @@ import copy
 import json
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
@@ -18,6 +19,8 @@ from grpo_lite.model.policy import assemble
 from grpo_lite.rollout.sampler import Sampler
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
+BACKEND = "triton" if ON_GPU else "torch"
 FIXTURES = Path(__file__).with_name("fixtures")
 VOCABULARY = 320
 TEMPLATE = (
@@ -77,6 +80,10 @@ TODAYS = {
         | dict(beta_fast=32.0, beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3)
     ),
     "smollm3": COMMON | dict(num_hidden_layers=4),
+    "granitemoehybrid": COMMON
+    | dict(layer_types=["attention"] * 2, num_local_experts=0, num_experts_per_tok=0, shared_intermediate_size=128)
+    | dict(position_embedding_type="rope", tie_word_embeddings=True, attention_multiplier=0.125, mamba_n_heads=8)
+    | dict(embedding_multiplier=3.0, residual_multiplier=0.6, logits_scaling=2.0),
     "phi4_mini": COMMON
     | dict(tie_word_embeddings=True, original_max_position_embeddings=512)
     | dict(
@@ -105,6 +112,19 @@ WRAPPERS = {  # the family of the text model, and the rest of the config
 }
 
 
+def slow(*values):
+    """A rarer case of a parametrised test, which only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def slow_except(cases, *common):
+    return [case if case in common else slow(case) for case in cases]
+
+
+def falling_back(*values):
+    return pytest.param(*values, marks=pytest.mark.falls_back)
+
+
 def config(family="llama", **changes):
     if family in WRAPPERS:
         text, rest = copy.deepcopy(WRAPPERS[family])
@@ -131,9 +151,14 @@ def verified(policy):
     return verify(policy, list(range(5, 29)), 64, RolloutPlan(4, 2, 64, 2**30), UpdatePlan(0, 16, 0))
 
 
-def policy(base=None, nf4=False, dtype=torch.float32, backend="torch", trained=True, **placing):
-    """Our policy on a copy of `base`, checked as at start-up, with an adapter that has an effect."""
-    made = assemble(copy.deepcopy(base or model()), Hardware(DEVICE, dtype, backend), LoraSpec(4, 8), nf4, **placing)
+def policy(base=None, nf4=False, dtype=torch.float32, backend=BACKEND, trained=True, graphs=ON_GPU, **placing):
+    """Our policy on a copy of `base`, checked as at start-up, with an adapter that has an effect.
+
+    On a GPU it uses Triton and CUDA graphs. fp32 lets a test compare exactly; `test_shipped_setting.py` has 16 bits.
+    """
+    made = assemble(
+        copy.deepcopy(base or model()), Hardware(DEVICE, dtype, backend, graphs), LoraSpec(4, 8), nf4, **placing
+    )
     made = verified(made)
     if trained:
         generator = torch.Generator().manual_seed(1)
@@ -162,6 +187,18 @@ def stock(base, ours):
     for key, parameter in trainable(wrapped).items():
         parameter.data.copy_(ours.adapter.trained[key])
     return wrapped.eval()
+
+
+def in_nf4(folder, dtype):
+    """The model in `folder`, as transformers and bitsandbytes quantise and run it."""
+    nf4 = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    options = {"attn_implementation": "eager", "device_map": {"": DEVICE}, "dtype": dtype}
+    quantised = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4, **options)
+    for module in quantised.modules():
+        module.support_avx512bf16_for_cpu = False
+    return quantised
 
 
 def trainable(wrapped):

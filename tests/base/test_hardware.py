@@ -14,15 +14,20 @@ from grpo_lite import InputError
 from grpo_lite.base import hardware
 from grpo_lite.base.choices import GB, RolloutPlan, UpdatePlan
 from grpo_lite.base.hardware import Hardware
-from grpo_lite.base.nvidia import Card, list_cards
+from grpo_lite.base.nvidia import Card, build_to_install, list_cards
+from grpo_lite.doctor.shapes import config_like
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.policy import assemble
 from grpo_lite.model.source import skeleton
 from grpo_lite.objective import Objective
-from grpo_lite.planner.for_recipe import plan_recipe
+from grpo_lite.planner.for_recipe import HEADROOM, plan_recipe
+from grpo_lite.planner.search import make_plan
 from grpo_lite.recipe import load_recipe, schema
 from grpo_lite.rollout.trajectory import SamplingParams
 from grpo_lite.training.update import accumulate
+
+CU126 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
+CU130 = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120"]
 
 
 def roll_out(policy, params):
@@ -33,8 +38,8 @@ def roll_out(policy, params):
     return decoder
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES])
-@pytest.mark.parametrize("nf4", [False, True])
+@pytest.mark.parametrize("family", tiny.slow_except(tiny.FAMILIES, "qwen3", "gemma2"))
+@pytest.mark.parametrize("nf4", [tiny.slow(False), True])
 def test_a_step_on_another_device_mixes_none_and_reads_nothing_back(family, nf4):
     """Fake tensors are strict about devices. On `meta`, the branches written for CUDA are the ones that run."""
     model = skeleton(tiny.config(family))
@@ -68,6 +73,7 @@ def test_a_rollout_and_scoring_on_a_fake_card(host_embeddings, monkeypatch):
 def card(monkeypatch):
     """A pretend 8 GB card whose `is_bf16_supported` counts emulation, as torch's does."""
     state = types.SimpleNamespace(capability=(7, 5), fraction=None, others=GB, context=GB // 4, opened=False)
+    state.architectures = CU126
 
     def used():
         return state.others + state.opened * (state.context + GB)
@@ -78,6 +84,8 @@ def card(monkeypatch):
         "set_device": lambda _: None,
         "is_bf16_supported": lambda *_: True,
         "get_device_capability": lambda _: state.capability,
+        "get_device_name": lambda _: "GeForce",
+        "get_arch_list": lambda: state.architectures,
         "get_device_properties": lambda _: types.SimpleNamespace(total_memory=8 * GB, uuid="ab"),
         "mem_get_info": lambda _: (8 * GB - used(), 8 * GB),
         "is_initialized": lambda: state.opened,
@@ -108,6 +116,7 @@ def test_dtype_follows_compute_capability_and_the_budget_caps_the_allocator(card
     assert card.fraction == 1
 
 
+@pytest.mark.falls_back
 def test_triton_that_imports_but_cannot_launch_falls_back_with_its_reason(card, monkeypatch, caplog):
     pytest.importorskip("triton")
 
@@ -129,7 +138,53 @@ def test_the_context_is_measured_and_charged_once(card, taken, charged):
     picked = hardware.pick_hardware(schema.Runtime())
     plan = plan_recipe(load_recipe("gsm8k"), tiny.config(), picked)
     assert plan.context / GB == pytest.approx(charged)
-    assert plan.budget - plan.context == picked.free_bytes() - hardware.CONTEXT_GROWTH
+    assert plan.budget - plan.context == picked.free_bytes() - hardware.CONTEXT_GROWTH - HEADROOM
+
+
+@pytest.mark.parametrize(("name", "free"), [("card-4gb", 3.2), ("card-6gb", 5), ("card-8gb", 6.9), ("card-12gb", 10.8)])
+def test_the_default_budget_leaves_room_for_the_desktop_and_a_named_one_is_kept(card, name, free):
+    card.others = int((7 - free) * GB)
+    picked, recipe = hardware.pick_hardware(schema.Runtime()), load_recipe(name)
+    plan = plan_recipe(recipe, config := config_like(recipe.model.name), picked)
+    allocated_and_opened = plan.budget - hardware.CONTEXT_GROWTH
+    assert plan.fits and free - allocated_and_opened / GB == pytest.approx(0.5)
+    assert plan_recipe(load_recipe(name, [f"runtime.memory={free - 0.2}GB"]), config, picked).budget > plan.budget
+
+
+def test_a_recipe_that_only_just_fits_is_not_refused_for_the_headroom(card, caplog):
+    picked, recipe = hardware.pick_hardware(schema.Runtime()), load_recipe("card-8gb")
+    work = plan_recipe(recipe, config := config_like(recipe.model.name), picked).work
+    card.others = 7 * GB - make_plan(work, 0, picked.context).peak - GB // 10
+    plan = plan_recipe(recipe, config, picked)
+    assert plan.fits and plan.budget < picked.available_bytes() and "nearly fills the GPU" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("capability", "architectures", "advice"),
+    [
+        *((capability, CU130, "cu126") for capability in ((5, 2), (6, 0), (6, 1), (7, 0))),
+        *((capability, CU130, None) for capability in ((7, 5), (8, 9), (9, 0), (12, 0), (13, 0))),
+        ((6, 1), CU126, None),
+        ((12, 0), CU126, "cu130"),
+        ((3, 7), CU126, "so old"),
+        ((11, 0), ["gfx1100"], None),
+    ],
+)
+def test_the_build_of_torch_that_a_gpu_needs(capability, architectures, advice):
+    found = build_to_install(capability, architectures)
+    assert advice in found if advice else found is None
+
+
+@pytest.mark.skipif(tiny.ON_GPU, reason="the pretended GPU would get in the way of the real one")
+def test_a_gpu_that_torch_has_no_kernels_for_is_told_the_build(cli, project, request, monkeypatch):
+    cli("train", "recipe.yaml", "--out", "warm", sets=["train.steps=1"])  # imports what would ask the pretended GPU
+    card = request.getfixturevalue("card")
+    card.capability, card.architectures = (6, 1), CU130
+    assert "cu126" in cli("train", "recipe.yaml", "--out", "run", status=2).err
+    assert not card.opened and not (project / "run").exists()
+    monkeypatch.setattr("grpo_lite.doctor.diagnosis.triton_problem", lambda _: "left out")
+    printed = cli("doctor", status=1).out
+    assert "cu126" in printed and printed.count("failed") == 1
 
 
 @pytest.fixture
@@ -163,3 +218,14 @@ def test_on_windows_a_missing_triton_names_its_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(backend, "sys", types.SimpleNamespace(platform="win32"))
     assert "pip install triton-windows" in backend.triton_problem.__wrapped__(tiny.DEVICE)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(sys.platform != "linux" and not tiny.ON_GPU, reason="only Linux can reset a process's peak")
+def test_the_peak_reading_sees_a_tensor_that_is_gone_again():
+    device = Hardware(tiny.DEVICE, torch.float32)
+    device.release(collect=True)
+    device.reset_peak()
+    before = device.peak_bytes()
+    torch.ones(GB // 4, device=tiny.DEVICE)
+    assert device.peak_bytes() - before == pytest.approx(GB, rel=0.1)

@@ -7,9 +7,13 @@ import pytest
 import tiny
 import torch
 
+from benchmarks.count import LiveBytes
 from grpo_lite import RunError
-from grpo_lite.base.choices import RolloutPlan
-from grpo_lite.checks import timings
+from grpo_lite.base.choices import RolloutPlan, UpdatePlan
+from grpo_lite.base.hardware import Hardware
+from grpo_lite.checks import timings, whole_model
+from grpo_lite.checks.compare import trial_adapter
+from grpo_lite.checks.float32 import in_float32
 from grpo_lite.model import block_attention, linear, mixers, own_layers
 from grpo_lite.rollout import layers, weights
 from grpo_lite.rollout.trajectory import SamplingParams
@@ -73,6 +77,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_rigged_path_gives_way_alone(fault, monkeypatch, caplog):
     owner, name, rig, path = FAULTS[fault]
@@ -81,6 +86,7 @@ def test_a_rigged_path_gives_way_alone(fault, monkeypatch, caplog):
     assert len(caplog.records) == 1
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize("kernel", ["paged_attention", "rope", "norm", "swiglu", "dither", "int8"])
 def test_a_wrong_triton_kernel_gives_way(kernel, monkeypatch):
     module = pytest.importorskip(f"grpo_kernels.{kernel}_triton")
@@ -89,13 +95,64 @@ def test_a_wrong_triton_kernel_gives_way(kernel, monkeypatch):
     assert given_up(tiny.policy(nf4=True, dtype=torch.float16, backend="triton", int8_head=True)) == {"decode_kernels"}
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [tiny.slow(torch.float32), tiny.slow(torch.bfloat16), torch.float16], ids=str)
 def test_sound_paths_all_pass_and_the_adapter_is_left_as_it_was(dtype, caplog):
     pytest.importorskip("triton")
     policy = tiny.policy(tiny.model("qwen3"), nf4=True, dtype=dtype, backend="triton", trained=False)
     assert not given_up(policy) and not caplog.records
     assert all(view.grad is None for view in policy.adapter.trained.values())
     assert all(bool(view.any()) == ("lora_A" in key) for key, view in policy.adapter.trained.items())
+
+
+def with_extreme_scores(size):
+    """As in Qwen2.5: the first layer's queries and keys have huge biases, so its scores run into the thousands."""
+    model = tiny.model("qwen2")
+    attention = model.model.layers[0].self_attn
+    for projection in (attention.q_proj, attention.k_proj):
+        projection.bias.data.view(-1, 16)[:, [7, 15]] = size
+    return model
+
+
+EXTREME = [(torch.bfloat16, 40), (torch.float16, 100)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "size"), [*EXTREME, (torch.bfloat16, 100)], ids=str)
+def test_extreme_attention_scores_keep_the_fast_paths(dtype, size, monkeypatch):
+    policy = tiny.policy(with_extreme_scores(size), nf4=True, dtype=dtype)
+    assert not given_up(policy)
+    monkeypatch.setattr(whole_model, "ERROR_RATIO", 0)  # the fixed tolerances alone would refuse this model
+    monkeypatch.setattr(whole_model, "TRIES", 1)
+    with trial_adapter(policy.adapter):
+        texts = (list(range(start, start + 24)) for start in range(5, 200, 24))
+        assert any(whole_model.gradient_problem(policy, text, UpdatePlan(0, 16, 0)) for text in texts)
+
+
+@pytest.mark.falls_back
+@pytest.mark.parametrize(("dtype", "size"), EXTREME, ids=str)
+@pytest.mark.parametrize("fault", [name for name in FAULTS if "crash" not in name])
+def test_extreme_attention_scores_hide_no_bug(fault, dtype, size, monkeypatch):
+    owner, name, rig, path = FAULTS[fault]
+    monkeypatch.setattr(owner, name, rig(getattr(owner, name)))
+    assert given_up(tiny.policy(with_extreme_scores(size), nf4=True, dtype=dtype)) == {path}
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_5_text", "gemma4_text", tiny.falling_back("lfm2_moe")])
+def test_the_fp32_reference_is_near_the_fp32_model_and_is_undone(family):
+    base = tiny.model(family).bfloat16()
+    policy = tiny.policy(base, dtype=torch.bfloat16)
+    ids = policy.tensor([list(range(5, 29))])
+
+    @torch.no_grad()
+    def hidden(model):
+        return model(input_ids=ids, output_hidden_states=True, use_cache=False).hidden_states[-1].float()
+
+    exact, before = hidden(tiny.stock(base.float(), policy)), hidden(policy.stock_model())
+    with in_float32(policy):
+        widened = hidden(policy.stock_model())
+    assert (widened - exact).norm() < 0.5 * (before - exact).norm()
+    assert hidden(policy.stock_model()).equal(before)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +164,7 @@ def test_a_rigged_lora_backward_stops_the_run_before_it_starts(rig, monkeypatch)
         tiny.policy()
 
 
+@pytest.mark.falls_back
 def test_a_fused_adamw_that_fails_gives_way(cli, project, monkeypatch):
     sets = ["train.steps=2", "runtime.device=cpu"]
     cli("train", "recipe.yaml", "--out", "fused", sets=sets)
@@ -115,6 +173,7 @@ def test_a_fused_adamw_that_fails_gives_way(cli, project, monkeypatch):
     torch.testing.assert_close(tiny.adapter_of("plain"), tiny.adapter_of("fused"), atol=1e-4, rtol=0)
 
 
+@pytest.mark.falls_back
 def test_attention_is_checked_at_the_real_head_size_and_past_the_first_key_tile(monkeypatch):
     fused = block_attention.fused_kernel(tiny.DEVICE)
     forward = fused.forward
@@ -201,12 +260,17 @@ def test_doctor_launches_each_path_and_shows_its_timings(cli):
 
 
 def test_doctors_benchmark_sets_measured_beside_predicted(cli, monkeypatch):
+    """The device's reading is replaced by a count of live tensors, which the rest of this process cannot disturb."""
     monkeypatch.setattr("grpo_lite.doctor.diagnosis.triton_problem", lambda _: "left out")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    sets = ["rollout.max_new_tokens=8", "data.max_prompt_tokens=16", "model.head=int8"]
-    found = json.loads(cli("doctor", "--benchmark", "--shape", "small", "--json", sets=sets).out)["benchmark"]
+    sets = ["rollout.max_new_tokens=8", "data.max_prompt_tokens=16", "model.head=int8", "runtime.device=cpu"]
+    with LiveBytes() as count, monkeypatch.context() as patch:
+        patch.setattr(Hardware, "peak_bytes", lambda _: count.peak)
+        patch.setattr(Hardware, "reset_peak", lambda _: count.take_peak())
+        found = json.loads(cli("doctor", "--benchmark", "--shape", "small", "--json", sets=sets).out)["benchmark"]
     assert [row["phase"] for row in found["phases"]] == ["load", "rollout", "update", "rollout", "update"]
-    assert all(row["measured_gb"] > 0.1 and row["predicted_gb"] > 0.1 for row in found["phases"])
+    ratios = [row["measured_gb"] / (row["predicted_gb"] - found["plan"]["allowance_gb"]) for row in found["phases"]]
+    assert ratios[0] <= 1 and all(0.8 < ratio <= 1 for ratio in ratios[1:])
     assert found["paths"]["own_layers"] and not found["shrank"] and "int8 head" in found["workload"]
     printed = cli("doctor", "--benchmark", "--shape", "small", sets=sets).out
     assert all(words in printed for words in ("predicted GB", "measured GB", "times the limit", "own_layers=True"))

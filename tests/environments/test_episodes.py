@@ -49,7 +49,7 @@ def test_tokens_masks_loss_and_gradient_are_trls_and_nothing_is_computed_twice(f
     from datasets import Dataset
 
     base, tokenizer, seen = tiny.model(family), tiny.tokenizer(), []
-    policy = tiny.policy(base)
+    policy = tiny.policy(base, graphs=False)
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
     scripted(monkeypatch, SCRIPTS)
     (scored,), rollout = play(engine_of(policy), 4, BOTH, QWEN)
@@ -137,6 +137,7 @@ def test_others_decode_while_one_waits_for_its_tool(policy, monkeypatch):
     assert scored.attempts[0].messages[1]["content"] == "wait"
 
 
+@pytest.mark.falls_back
 def test_a_retry_after_running_out_of_memory_runs_no_tool_twice(policy, monkeypatch, caplog):
     script = [call("add", a=1, b=2), call("add", a=3, b=4), "1"]
     scripted(monkeypatch, [script])
@@ -219,7 +220,7 @@ def test_a_text_environments_rewards_add_up_and_it_is_closed_whatever_happens(po
     assert tiny.read("calls.txt") == "closed\n" * 4
 
 
-@pytest.mark.parametrize("family", ["gemma4_text", "lfm2", "bloom"])
+@pytest.mark.parametrize("family", ["gemma4_text", "lfm2", tiny.falling_back("bloom")])
 def test_prompts_that_differ_within_a_group_in_a_cache_that_is_too_small(family):
     base, sets = (
         tiny.model(family),

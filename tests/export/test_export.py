@@ -21,7 +21,7 @@ from grpo_lite.export import exporting, merging, proof
 pytestmark = pytest.mark.usefixtures("project")
 
 
-@pytest.mark.parametrize("kind", ["adapter", "merged"])
+@pytest.mark.parametrize("kind", ["adapter", tiny.slow("merged")])
 def test_the_cards_snippet_runs_and_carries_the_training_prompt(cli, train, kind):
     train()
     ((gap, effect),) = gaps(cli("export", "run", "--format", kind, "--out", "out").out)
@@ -119,7 +119,13 @@ def test_exports_carry_the_int8_head_that_was_trained_against(cli, train, family
 
 @pytest.mark.parametrize(
     ("family", "head"),
-    [("llama", "dense"), ("qwen2", "int8"), ("gemma2", "int8"), ("gemma4", "dense"), ("qwen3_5", "dense")],
+    [
+        ("llama", "dense"),
+        ("qwen2", "int8"),
+        tiny.slow("gemma2", "int8"),
+        tiny.slow("gemma4", "dense"),
+        tiny.slow("qwen3_5", "dense"),
+    ],
 )
 def test_a_large_model_is_merged_in_shards_and_checked_as_a_stream_to_the_same_result(
     cli, train, family, head, monkeypatch

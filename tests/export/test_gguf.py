@@ -38,6 +38,7 @@ MODELS = {
     "qwen3_5": (tokenization_qwen3_5.PRETOKENIZE_REGEX, {"linear_key_head_dim": 16}),
     "lfm2": (LLAMA_WORDS, {}),
     "smollm3": (LLAMA_WORDS, {}),
+    "granitemoehybrid": (LLAMA_WORDS, {}),
     "mistral3": (rf"{LOWER}|{UPPER}|\p{{N}}{REST}", {}),
     "phi4_mini": (rf"{LOWER}{SHORT}?|{UPPER}{SHORT}?|\p{{N}}{{1,3}}{REST}", {}),
     "gemma3": ("gemma", {}),
@@ -63,7 +64,7 @@ def ollama_only_where_asked_for(request, monkeypatch):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", tiny.slow_except(MODELS, "llama", "qwen2", "qwen3_5", "granitemoehybrid"))
 def test_gguf_matches_in_llama_cpp(cli, train, family):
     words, changes = MODELS[family]
     sets = ["lora.targets=[q_proj, v_proj, up_proj, per_layer_projection]"] if family == "gemma4" else []

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 from grpo_kernels import (
@@ -61,9 +60,11 @@ def decode_variants(capability, half):
         yield norm_triton.forward_kernel, constants, types, norm_triton.warps_for(block), True
     yield swiglu_triton.forward_kernel, {"BLOCK": swiglu_triton.BLOCK}, pointers("gate up out", half), 4, True
     yield dither_triton.forward_kernel, {"BLOCK": dither_triton.BLOCK}, pointers("total term", half), 4, True
-    for outputs, inputs in ((152_064, 3584), (50_257, 600)) if capability >= 80 else ():
-        constants, types = dict(OUTPUTS=outputs, INPUTS=inputs), {"x_ptr": half, "codes_ptr": "*i8", "rows": "i32"}
-        yield int8_triton.forward_kernel, constants | int8_triton.BLOCKS, types, int8_triton.WARPS, False
+    heads = [(152_064, 3584, 32, capability >= 80), (50_257, 600, 32, capability >= 80), (151_936, 2560, 1, False)]
+    for outputs, inputs, rows, tensor_cores in heads:
+        constants = dict(OUTPUTS=outputs, INPUTS=inputs) | int8_triton.blocks(rows, tensor_cores)
+        types = {"x_ptr": half, "codes_ptr": "*i8", "rows": "i32"}
+        yield int8_triton.forward_kernel, constants, types, int8_triton.WARPS, False
 
 
 def variants(capability):
@@ -90,16 +91,14 @@ def main(capability):
         if kernel is paged_attention_triton.parts_kernel:
             options["maxnreg"] = paged_attention_triton.REGISTERS
         compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
-        ptx = compiled.asm["ptx"]
-        tool = get_ptxas(capability).path
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "k.ptx").write_text(ptx, encoding="utf-8")
-            command = [tool, "-v", "--gpu-name", re.search(r"\.target (\w+)", ptx)[1], "k.ptx"]
-            report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-        spills, registers = re.findall(r"(\d+) bytes spill", report), re.search(r"(\d+) registers", report)[0]
-        print(kernel.fn.__module__, kernel.__name__, constants, registers, compiled.metadata.shared, "bytes shared")
-        assert spills == ["0", "0"], report
-        assert ("mma" in ptx) == constants.get("TENSOR_CORES", kernel is int8_triton.forward_kernel)
+            Path(folder, "k.cubin").write_bytes(compiled.asm["cubin"])
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "k.cubin"]
+            report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+        usage = {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", report)}
+        print(kernel.fn.__module__, kernel.__name__, constants, usage["REG"], "registers")
+        assert usage["STACK"] == usage["LOCAL"] == 0, report  # spilled registers go on the stack
+        assert ("mma" in compiled.asm["ptx"]) == constants.get("TENSOR_CORES", False)
         assert compiled.metadata.shared <= SHARED_KB[capability] * 1024
 
 

@@ -14,6 +14,8 @@ from grpo_kernels.norm import add_and_norm
 from grpo_kernels.rope import HeadNorms, Slots, rope_and_store
 from grpo_kernels.swiglu import swiglu
 
+pytestmark = pytest.mark.gpu
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PAGE = 16
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
@@ -221,5 +223,19 @@ def test_int8_products(backend, dtype, rows, outputs, inputs, monkeypatch):
     scales = torch.rand(outputs, device=DEVICE) / 100
     weight = (codes * scales[:, None]).to(dtype).double()
     x, upstream = randn(rows, 2 * inputs, dtype=dtype)[:, ::2], randn(rows, outputs, dtype=dtype)
-    assert_near(int8.int8_product(x, codes, scales, backend), x.double() @ weight.t())
+    product = int8.int8_product(x, codes, scales, backend)
+    truncates = (backend, dtype, DEVICE) == ("triton", torch.bfloat16, "cpu")  # the interpreter, in casting to bf16
+    assert_near(product.bfloat16() if truncates else product, x.double() @ weight.t())
     assert_near(int8.int8_product_back(upstream, codes, scales), upstream.double() @ weight)
+
+
+@needs_triton
+@pytest.mark.parametrize("rows", [1, 5, 32])
+def test_without_tensor_cores_the_int8_head_is_read_as_it_is_stored(rows, monkeypatch):
+    for module in ("int8", "int8_triton"):
+        monkeypatch.setattr(f"grpo_kernels.{module}.has_tensor_cores", lambda _: False)
+    monkeypatch.setattr(int8, "_slices", lambda *_: pytest.fail("the head was dequantised"))
+    codes = torch.randint(-127, 128, (130, 200), dtype=torch.int8, device=DEVICE)
+    scales, x = torch.rand(130, device=DEVICE) / 100, randn(rows, 200, dtype=torch.float16)
+    weight = (codes * scales[:, None]).half().double()
+    assert_near(int8.int8_product(x, codes, scales, "triton"), x.double() @ weight.t())

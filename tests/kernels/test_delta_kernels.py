@@ -11,6 +11,8 @@ from grpo_kernels import delta_rule as module
 from grpo_kernels.delta_rule import Sequences, delta_rule
 from grpo_kernels.delta_step import delta_step
 
+pytestmark = pytest.mark.gpu
+
 
 def by_definition(q, k, v, g, beta, state):
     q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q.double(), k.double()))
@@ -69,6 +71,7 @@ def test_a_step_changes_only_the_states_of_live_rows(backend, dtype):
         assert close(states[at], state, torch.float32) if live[at] else states[at].equal(before[at])
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize("sound", [True, False])
 def test_flash_linear_attention_is_used_only_if_it_passes_its_check(sound, monkeypatch, caplog):
     """Its kernels need a GPU. This stands in for them, with the arguments and layouts that it documents."""

@@ -3,16 +3,14 @@
 import importlib.util
 import itertools
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from benchmarks.count import LiveBytes
 from grpo_kernels import EXPONENT_CAP, grpo_token_loss, k3_kl, matmul_fp32, token_logprobs
+
+pytestmark = pytest.mark.gpu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
@@ -180,14 +178,3 @@ def test_bad_arguments_are_named():
             token_logprobs(hidden, weight, targets, **changes)
     with pytest.raises(ValueError, match=r"targets\[N\]"):
         token_logprobs(hidden, weight, targets[:1])
-
-
-@needs_triton
-@pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 120])
-def test_kernels_compile_without_spills(capability, tmp_path):
-    """In a process of its own, since the interpreter cannot compile."""
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    script = Path(__file__).with_name("compile_kernels.py")
-    done = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("registers") >= 25

@@ -13,6 +13,8 @@ from grpo_lite.model import attention, block_attention
 from grpo_lite.model.packing import pack_groups
 from grpo_lite.model.spec import Attention
 
+pytestmark = pytest.mark.gpu
+
 aten = torch.ops.aten
 
 

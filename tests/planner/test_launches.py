@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import cache, launches
 from benchmarks.count import fake_tensors, worst_samples
-from benchmarks.memory import row_plan
+from benchmarks.memory import recipe_plan, row_plan
 from grpo_lite.doctor.shapes import shape_config
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.policy import assemble
@@ -36,8 +36,8 @@ def test_launches_of_qwen_1_5b_in_5_gb():
     )
     decode, update = (small + 26 * (large - small) for small, large in zip(two, three))
     update += plan.checkpointed_layers * (recomputed[1] - three[1])
-    assert 280 < decode <= 330
-    assert len(batches) * update <= 121_000 / 2
+    assert decode == 310  # as docs/performance.md says
+    assert len(batches) * update == pytest.approx(31_631, rel=0.02)
 
 
 def test_qwen3_4b_in_5_gb_decodes_all_its_completions_at_once_and_finishes_at_the_cap():
@@ -45,3 +45,13 @@ def test_qwen3_4b_in_5_gb_decodes_all_its_completions_at_once_and_finishes_at_th
     (steps, _), (worst, recomputed) = cache.decode_steps([lengths, [1024] * 32])
     assert max(lengths) <= steps <= 800
     assert 1024 < worst < 6144 and recomputed > 0  # six rows at a time would take 6,144 steps
+
+
+@pytest.mark.parametrize(("budget", "most_steps"), [(5, 2120), (4.6, 2240)])
+def test_card_6gb_evaluates_32_rows_at_a_time(budget, most_steps):
+    """Twelve at a time, these take 5,256 steps."""
+    config, plan = recipe_plan("card-6gb", budget)
+    lengths = cache.gsm8k_like_lengths(seed=0, count=200)
+    ((steps, _),) = cache.count_steps(config, plan.choices.evaluation, 1, 100, [lengths])
+    assert plan.choices.evaluation.width == plan.choices.rollout.width == 32 and steps <= most_steps
+    assert plan.tensors("eval") <= plan.tensors() and plan.fits

@@ -8,10 +8,11 @@ import torch
 
 from benchmarks.count import LiveBytes, count_step
 from benchmarks.memory import row_plan, shape_config
-from grpo_lite.base.choices import GB, UpdatePlan
+from grpo_lite.base.choices import GB
 from grpo_lite.base.hardware import Hardware
+from grpo_lite.checks import whole_model
+from grpo_lite.checks.compare import trial_adapter
 from grpo_lite.checks.startup import verify
-from grpo_lite.model import recompute
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.policy import assemble
 from grpo_lite.model.source import skeleton
@@ -23,7 +24,7 @@ from grpo_lite.planner.search import make_plan
 CPU, META = torch.device("cpu"), torch.device("meta")  # on `meta`, the branches written for a card run
 
 
-@pytest.mark.parametrize("row", [("Qwen2.5-1.5B", 1024, 3.2), ("Qwen2.5-7B", 1024, 5, 8, True)], ids=str)
+@pytest.mark.parametrize("row", [("Qwen2.5-1.5B", 1024, 3.2), tiny.slow(("Qwen2.5-7B", 1024, 5, 8, True))], ids=str)
 def test_the_plan_is_close_above_the_count_with_a_small_cards_choices(row):
     """On three layers, since they are alike. `benchmarks.memory` runs them all."""
     whole, config = row_plan(*row), shape_config(row[0], num_hidden_layers=3)
@@ -42,12 +43,15 @@ def test_the_plan_is_close_above_the_count_with_a_small_cards_choices(row):
 @pytest.mark.parametrize(
     ("family", "device", "dtype", "budget"),
     [
+        *((family, META, torch.bfloat16, 0.85) for family in ("qwen3", "lfm2")),
         *(
-            (family, META, torch.bfloat16, 0.85)
-            for family in (*tiny.FAMILIES, "qwen3_5_text", "lfm2", "gemma3_text", "gemma4_text")
+            tiny.slow(family, META, torch.bfloat16, 0.85)
+            for family in (*tiny.FAMILIES, "qwen3_5_text", "gemma3_text", "gemma4_text", "granitemoehybrid")
+            if family != "qwen3"
         ),
-        *((family, CPU, torch.float32, 4) for family in ("llama", "gpt2")),
-        *((family, CPU, torch.bfloat16, 0.85) for family in ("qwen3", "gemma2")),
+        ("llama", CPU, torch.float32, 4),
+        tiny.slow("gpt2", CPU, torch.float32, 4),
+        *(tiny.slow(family, CPU, torch.bfloat16, 0.85) for family in ("qwen3", "gemma2")),
     ],
     ids=str,
 )
@@ -77,14 +81,9 @@ def test_the_count_on_fake_tensors_equals_the_count_on_real_ones():
     assert all(fake[phase] == pytest.approx(real[phase], rel=0.02) for phase in ("resident", "rollout", "update"))
 
 
-def test_host_activations_are_the_layer_inputs(monkeypatch):
-    moved, to_host = [], recompute.to_host
-    monkeypatch.setattr(recompute, "to_host", lambda tensor: moved.append(tensor.numel()) or to_host(tensor))
-    tiny.policy().logprobs([([5, 6, 7], [[8, 9, 10]])], 1.0, UpdatePlan(0, 8, 2, host_activations=True))
-    assert [size for size in moved if size] == [5 * 64] * 2
-
-
-@pytest.mark.parametrize("sizes", [dict(vocab_size=120_000), dict(hidden_size=1024, intermediate_size=8192)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [dict(vocab_size=120_000), tiny.slow(dict(hidden_size=1024, intermediate_size=8192))], ids=str
+)
 def test_the_start_up_checks_stay_within_the_plans_load_phase(sizes):
     model = skeleton(tiny.config(**sizes))
     plan = make_plan(Workload(read_spec(model), LoraSpec(), 4, True, 2, 4, 64, 64, card=False), 2 * GB)
@@ -92,3 +91,20 @@ def test_the_start_up_checks_stay_within_the_plans_load_phase(sizes):
         policy = assemble(model, Hardware(CPU, torch.float32), LoraSpec(), nf4=True)
         verify(policy, list(range(5, 29)), 128, plan.work.trial_plan(plan.choices.rollout), plan.choices.update)
     assert 0.5 * plan.tensors("load") < count.peak <= plan.tensors("load")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nf4", [True, False])
+def test_the_fp32_reference_of_the_checks_stays_within_the_load_phase(nf4, monkeypatch):
+    """A layer of 2^23 weights, whole in fp32, would not fit."""
+    monkeypatch.setattr(whole_model, "LOGPROB_TOLERANCE", {torch.float16: 0})
+    monkeypatch.setattr(whole_model, "GRADIENT_TOLERANCE", {torch.float16: 0})
+    monkeypatch.setattr(whole_model, "TRIES", 1)
+    model = skeleton(tiny.config(hidden_size=1024, intermediate_size=8192, num_hidden_layers=1))
+    plan = make_plan(Workload(read_spec(model), LoraSpec(), 2, nf4, 2, 4, 64, 64, card=False), 2 * GB)
+    with LiveBytes() as count:
+        policy = assemble(model, Hardware(CPU, torch.float16), LoraSpec(), nf4)
+        with trial_adapter(policy.adapter):
+            assert whole_model.logprob_problem(policy, list(range(5, 11)), 2**20) is None
+            assert "even in fp32" in whole_model.gradient_problem(policy, list(range(5, 11)), plan.choices.update)
+    assert count.peak <= plan.tensors("load")

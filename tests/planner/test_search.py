@@ -40,7 +40,7 @@ def test_the_cards_that_people_own_get_a_cache_worth_having(row, cache_tokens):
     assert found["fits"] and found["cache_tokens"] >= cache_tokens and found["host_gb"] < 6
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", tiny.slow_except(range(12), 0, 1, 2, 3))
 def test_more_memory_never_gives_a_slower_plan(seed):
     rng = random.Random(seed)
     work = Workload(
@@ -107,6 +107,7 @@ def test_plan_works_from_a_config_alone_and_its_advice_holds(cli, tmp_path):
             cli("plan", "gsm8k-7b", sets=[*tight, *change.split(" with ")])
 
 
+@pytest.mark.falls_back
 def test_a_fallback_is_planned_for_and_refused_if_it_does_not_fit():
     def start(budget):
         model = tiny.model(vocab_size=30_000)

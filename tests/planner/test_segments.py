@@ -1,6 +1,7 @@
 """The model of torch's allocator, and runs replayed through it. `benchmarks.memory` replays whole models."""
 
 import pytest
+import tiny
 
 from benchmarks.allocator import MB, CachingAllocator, OutOfSegments
 from benchmarks.replay import replay
@@ -48,7 +49,9 @@ def short_plan(shape, spare, **changes):
     return config, make_plan(work, make_plan(work, 0).peak + int(spare * GB))
 
 
-@pytest.mark.parametrize(("shape", "spare", "int8_head"), [("3B", 0.3, False), ("7B", 0.02, True), ("1.5B", 3, False)])
+@pytest.mark.parametrize(
+    ("shape", "spare", "int8_head"), [("3B", 0.3, False), tiny.slow("7B", 0.02, True), tiny.slow("1.5B", 3, False)]
+)
 def test_a_run_keeps_to_its_cap_in_segments_and_to_its_plan_in_tensors(shape, spare, int8_head):
     config, plan = short_plan(shape, spare, int8_head=int8_head)
     found = replay(config, plan)
@@ -56,6 +59,7 @@ def test_a_run_keeps_to_its_cap_in_segments_and_to_its_plan_in_tensors(shape, sp
     assert max(found.tensors.values()) < found.segments <= found.cap
 
 
+@pytest.mark.slow
 def test_an_update_of_32000_tokens_keeps_to_the_smallest_plan(monkeypatch):
     monkeypatch.setattr("grpo_lite.training.engine.Engine.sample", lambda *_: None)
     config = shape_config("1.5B", num_hidden_layers=2)

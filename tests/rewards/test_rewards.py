@@ -1,10 +1,8 @@
 """The built-in rewards."""
 
-import json
 import sys
 import threading
 from fractions import Fraction
-from pathlib import Path
 
 import pytest
 import tiny
@@ -82,15 +80,13 @@ def test_strict_reading_needs_a_marker():
     assert rewards.numeric_answer(["so 4", "#### 4"], [4, 4], strict=True) == [0.0, 1.0]
 
 
-def test_every_gsm8k_gold_solution():
-    folder = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
-    if not folder.is_dir():
-        pytest.skip("GSM8K's train.jsonl and test.jsonl are not beside the checkout")
-    golds = [json.loads(line)["answer"] for file in folder.glob("*.jsonl") for line in file.read_bytes().splitlines()]
-    parts = [(work, int(number.replace(",", ""))) for work, number in (gold.split("####") for gold in golds)]
-    assert len(golds) == 8792
-    assert all(rewards.numeric_answer(golds, golds)) and all(rewards.numeric_answer([str(n) for _, n in parts], golds))
-    assert not any(rewards.numeric_answer([f"{work}#### {number + 1}" for work, number in parts], golds))
+@pytest.mark.parametrize("number", ["7", "48", "2500", "2,500", "1,450,000", "192000000", "-3", "-47"])
+def test_a_worked_solution_in_gsm8ks_form_is_graded_by_its_last_line(number):
+    """These are the ways in which it writes its answers. `benchmarks.grading` goes through the data set itself."""
+    value = int(number.replace(",", ""))
+    work = f"Half is $1,200 / 2 = $<<1200/2=600>>600, or 3/4 of it.\nSo the answer is <<{value}*1={value}>>{number}.\n"
+    gold = f"{work}#### {number}"
+    assert rewards.numeric_answer([gold, str(value), f"{work}#### {value + 1}", "600"], [gold] * 4) == [1, 1, 0, 0]
 
 
 MARKERS = st.sampled_from(["\n#### {}\n", "\\boxed{{{}}}", "<answer> {} </answer>"])

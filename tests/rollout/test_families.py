@@ -19,7 +19,7 @@ from grpo_lite.rollout.trajectory import SamplingParams
 HYBRIDS = ["qwen3_5_text", "lfm2"]
 
 
-@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("graphs", [tiny.slow(False), True])
 @pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "mistral", *HYBRIDS])
 def test_long_completions_that_give_way_match_one_stock_forward(family, graphs, calls):  # noqa: F811
     base = tiny.model(family)
@@ -40,7 +40,7 @@ def test_a_sliding_layers_cache_stops_growing():
 
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_a_prompt_is_computed_once_however_few_rows_there_are(family):
-    policy, seen = tiny.policy(tiny.model(family)), []
+    policy, seen = tiny.policy(tiny.model(family), graphs=False), []
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
     groups = tiny.sample(policy, requests(PREFIXED), SamplingParams(5, 12, STOPS), RolloutPlan(3, 2, 100, 2**25))
     sampled = sum(len(completion) for group in tokens(groups) for completion in group)
@@ -77,7 +77,7 @@ def test_in_16_bits_the_sampler_is_as_near_to_fp32_as_the_stock_model_is(family,
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "phi4_mini"])
 def test_tritons_kernels_decode_the_same(family):
-    policy, params = tiny.policy(tiny.model(family)), SamplingParams(1, 3, ())
+    policy, params = tiny.policy(tiny.model(family), backend="torch"), SamplingParams(1, 3, ())
     expected, got = (
         tiny.sample(x, requests(PREFIXED[:2]), params, WIDE) for x in (policy, policy.taking(decode_kernels="triton"))
     )

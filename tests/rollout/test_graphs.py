@@ -27,6 +27,13 @@ from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.sampler import Sampler
 from grpo_lite.rollout.trajectory import SamplingParams
 
+pytestmark = pytest.mark.gpu
+
+
+def eager_policy(*args, **options):
+    """These tests switch graphs on themselves, and compare them with the eager step."""
+    return tiny.policy(*args, graphs=False, **options)
+
 
 class Tape(TorchDispatchMode):
     """Stands in for a CUDA graph: records operators with the very tensors they used, and replays only those."""
@@ -89,7 +96,7 @@ def calls(monkeypatch):
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.TODAYS])
 def test_a_recorded_step_replays_to_the_same_completions(family, calls):
     """Static shapes and fixed buffers: no Python of the step runs after its capture."""
-    policy, params = tiny.policy(tiny.model(family), nf4=True), SamplingParams(5, 30, STOPS, top_p=0.95)
+    policy, params = eager_policy(tiny.model(family), nf4=True), SamplingParams(5, 30, STOPS, top_p=0.95)
     plan, sampler = RolloutPlan(9, 3, 40, 300_000), Sampler(policy.taking(graphs=True))
     expected = tokens(tiny.sample(policy, requests(PREFIXED), params, plan))
     assert same_samples(tokens(sampler.sample(requests(PREFIXED), params, plan).groups), expected)
@@ -99,8 +106,8 @@ def test_a_recorded_step_replays_to_the_same_completions(family, calls):
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_embeddings_on_the_host_are_fed_to_the_graphs(family, calls):
     base, params = tiny.model(family, tie_word_embeddings=False), SamplingParams(3, 30, STOPS)
-    expected = tokens(tiny.sample(tiny.policy(base), requests(PREFIXED), params, WIDE))
-    policy = tiny.policy(base, host_embeddings=True)
+    expected = tokens(tiny.sample(eager_policy(base), requests(PREFIXED), params, WIDE))
+    policy = eager_policy(base, host_embeddings=True)
     sampler = Sampler(policy.taking(graphs=True))
     assert same_samples(tokens(sampler.sample(requests(PREFIXED), params, WIDE).groups), expected)
     assert "capture" in calls and not sampler.graph_checks.failed
@@ -115,7 +122,7 @@ def test_embeddings_on_the_host_are_fed_to_the_graphs(family, calls):
 
 
 def test_graphs_follow_a_cache_that_grows_and_drives_out_the_copies(calls):
-    policy, params = tiny.policy(), SamplingParams(3, 270, ())
+    policy, params = eager_policy(), SamplingParams(3, 270, ())
     expected = tokens(tiny.sample(policy, requests(PROMPTS[:1]), params, WIDE))
     sampler, plan = Sampler(policy.taking(graphs=True)), RolloutPlan(4, 1, 64, slab_bytes_for(policy.spec, 4, [600]))
     rollout = sampler.sample(requests(PROMPTS[:1]), params, plan)
@@ -126,7 +133,7 @@ def test_graphs_follow_a_cache_that_grows_and_drives_out_the_copies(calls):
 @pytest.mark.parametrize("copies", [True, False])
 @pytest.mark.parametrize("keep", [True, False])
 def test_a_later_rollout_keeps_its_graphs_or_only_captures_them_and_sees_the_new_adapter(calls, keep, copies):
-    policy = tiny.policy(nf4=True, dtype=torch.float16).taking(graphs=True, dense_copies=copies)
+    policy = eager_policy(nf4=True, dtype=torch.float16).taking(graphs=True, dense_copies=copies)
     sampler, params, plan = Sampler(policy), SamplingParams(2, 12, ()), dataclasses.replace(WIDE, keep=keep)
     first = sampler.sample(requests(PROMPTS), params, plan).groups
     assert calls == ["warm up", "capture"]
@@ -145,10 +152,11 @@ def refuse(self, step):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize(("capture", "reason"), [(lambda *_: lambda: None, "differs"), (refuse, "not permitted")])
 def test_a_bad_graph_falls_back_with_its_reason(capture, reason, calls, monkeypatch, caplog):
     monkeypatch.setattr(graphs.Recorder, "capture", capture)
-    policy, params = tiny.policy(), SamplingParams(3, 12, STOPS)
+    policy, params = eager_policy(), SamplingParams(3, 12, STOPS)
     expected, sampler = (
         tokens(tiny.sample(policy, requests(PROMPTS), params, WIDE)),
         Sampler(policy.taking(graphs=True)),
@@ -161,7 +169,7 @@ def test_a_bad_graph_falls_back_with_its_reason(capture, reason, calls, monkeypa
 @torch.no_grad()
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.TODAYS])
 def test_a_step_never_reads_from_the_device_or_sorts(family):
-    policy = tiny.policy(tiny.model(family), nf4=True)
+    policy = eager_policy(tiny.model(family), nf4=True)
     decoder = Decoder(policy, SamplingParams(2, 8, STOPS), RolloutPlan(4, 2, 8, 150_000), graphs.GraphChecks())
     decoder.prepare(decoder.begin(4), [])
     batch = Batch(Shape(4, 2, 2, 1, 1), tiny.DEVICE, decoder.cache.layout)
@@ -230,6 +238,6 @@ def test_after_a_really_failed_capture_memory_is_still_given_back():
 
 @pytest.mark.parametrize(("running", "width"), [(1, 1), (2, 2), (3, 3), (4, 4), (5, 8), (17, 24)])
 def test_the_last_three_sequences_are_not_padded(running, width):
-    policy, plan = tiny.policy().taking(graphs=True), RolloutPlan(24, 3, 8, 2**20)
+    policy, plan = eager_policy().taking(graphs=True), RolloutPlan(24, 3, 8, 2**20)
     decoder = Decoder(policy, SamplingParams(8, 8, ()), plan, graphs.GraphChecks())
     assert decoder.shape([Row(0, at // 8, [2], 5, [3], 1, ()) for at in range(running)]).rows == width

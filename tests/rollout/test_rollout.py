@@ -29,13 +29,15 @@ from grpo_lite.rollout.trajectory import Request, SamplingParams
 from grpo_lite.rollout.weights import DecodingWeights
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.TODAYS, "bloom", "lfm2_moe"])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.TODAYS, *map(tiny.falling_back, ("bloom", "lfm2_moe"))])
 def test_greedy_equals_stock_generate(family):
     base = tiny.model(family)
     policy = tiny.policy(base)
     stock = tiny.stock(base, policy)
     assert policy.paths.shared_prompts == (family not in ("bloom", "lfm2_moe"))
-    assert policy.paths.own_layers == (policy.paths.shared_prompts and not family.startswith(("gemma", "gpt2")))
+    assert policy.paths.own_layers == (
+        policy.paths.shared_prompts and not family.startswith(("gemma", "gpt2", "granite"))
+    )
     for prompts in (PROMPTS, PREFIXED):
         expected = []
         for prompt in prompts:
@@ -54,7 +56,9 @@ def test_greedy_equals_stock_generate(family):
             )
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "bloom", "qwen3_5_text", "lfm2", "gemma4_text"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma2", tiny.falling_back("bloom"), "qwen3_5_text", "lfm2", "gemma4_text"]
+)
 def test_samples_do_not_depend_on_the_plan_and_match_the_trainer(family):
     policy, params = tiny.policy(tiny.model(family), nf4=True), SamplingParams(5, 20, STOPS, temperature=0.5)
     groups = tiny.sample(policy, requests(PREFIXED), params, WIDE)
@@ -161,10 +165,10 @@ def test_dequantised_weights_sample_as_the_stored_ones_do(family):
     assert tokens(copied) == tokens(stored)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen3", tiny.slow("mistral"), "gemma2"])
 def test_tritons_decode_step_samples_as_pytorchs_does(family):
     pytest.importorskip("triton")
-    policy, params = tiny.policy(tiny.model(family), nf4=True), SamplingParams(2, 6, STOPS)
+    policy, params = tiny.policy(tiny.model(family), nf4=True, backend="torch"), SamplingParams(2, 6, STOPS)
     expected = tiny.sample(policy, requests(PREFIXED[2:]), params, WIDE)
     got = tiny.sample(policy.taking(decode_kernels="triton"), requests(PREFIXED[2:]), params, WIDE)
     assert tokens(got) == tokens(expected)

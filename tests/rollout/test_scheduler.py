@@ -22,7 +22,7 @@ from grpo_lite.rollout.trajectory import Group, Request, SamplingParams
 
 @pytest.fixture(scope="module")
 def policy():
-    return tiny.policy()
+    return tiny.policy(graphs=False)  # a replayed graph runs no hooks, and takes several steps at once
 
 
 @pytest.fixture

@@ -204,7 +204,7 @@ class Machine:
         self.train()
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, tiny.slow(1)])
 def test_in_any_order_no_figure_is_false_and_nothing_is_destroyed(project, monkeypatch, capsys, seed):
     machine = Machine(random.Random(seed), monkeypatch, capsys)
     succeeded = {machine.step() for _ in range(45)}

@@ -34,8 +34,8 @@ def train(cli):
     return run
 
 
-def test_a_finished_run_without_checkpoints_is_not_started_again(cli, train):
-    train()
+def test_a_finished_run_without_checkpoints_is_not_started_again(cli, train, finished_run):
+    finished_run()
     shutil.rmtree("run/checkpoints")
     before = tiny.snapshot("run")
     for sets in ([], ["train.steps=8"]):
@@ -44,8 +44,8 @@ def test_a_finished_run_without_checkpoints_is_not_started_again(cli, train):
     assert "Wrote step 4" in cli("export", "run", "--checkpoint", "last", "--out", "out").out
 
 
-def test_what_cannot_be_read_is_set_aside_and_the_rest_stays(train):
-    train()
+def test_what_cannot_be_read_is_set_aside_and_the_rest_stays(train, finished_run):
+    finished_run()
     metrics, weights = (
         tiny.read("run/metrics.jsonl").splitlines(True),
         Path("run/checkpoints/step-000004/adapter_model.safetensors").read_bytes(),
@@ -122,8 +122,8 @@ def test_under_nohup_a_hangup_changes_nothing(train, monkeypatch):
     assert len(tiny.lines("run/metrics.jsonl")) == 2
 
 
-def test_force_replaces_only_what_an_export_wrote(cli, train):
-    train()
+def test_force_replaces_only_what_an_export_wrote(cli, train, finished_run):
+    finished_run()
     cli("export", "run", "--out", "start")
     train("model.adapter=start", "train.steps=1", out="second")
     cli("export", "run", "--out", "edited")
@@ -144,8 +144,8 @@ def test_force_replaces_only_what_an_export_wrote(cli, train):
     assert tiny.snapshot(".") == before
 
 
-def test_a_file_that_appears_during_an_export_is_not_overwritten(cli, train, monkeypatch):
-    train()
+def test_a_file_that_appears_during_an_export_is_not_overwritten(cli, finished_run, monkeypatch):
+    finished_run()
     write_card = exporting.write_card
     monkeypatch.setattr(
         exporting, "write_card", lambda *args, **more: (write_card(*args, **more), tiny.write("out/README.md", "mine"))
@@ -217,8 +217,8 @@ def test_a_reward_file_that_was_mended_measures_before_again(train):
 
 @pytest.mark.parametrize("command", [["eval", "run"], ["export", "run", "--out", "out"], ["generate", "run", "Hi"]])
 @pytest.mark.parametrize("when", ["while it is copied", "afterwards"])
-def test_a_checkpoint_may_be_pruned_under_its_reader(cli, train, monkeypatch, command, when):
-    train()
+def test_a_checkpoint_may_be_pruned_under_its_reader(cli, finished_run, monkeypatch, command, when):
+    finished_run()
     shutil.move("run/checkpoints/step-000004", "next")
     tiny.write("run/run.json", json.dumps(json.loads(tiny.read("run/run.json")) | {"finished": False}))
     owner, name = (saved, "digest") if when == "while it is copied" else (tokenizing, "Prompter")
@@ -236,8 +236,8 @@ def test_a_checkpoint_may_be_pruned_under_its_reader(cli, train, monkeypatch, co
     assert command[0] != "export" or f"Wrote step {2 if when == 'afterwards' else 4}" in printed.out
 
 
-def test_a_damaged_adapter_is_not_exported(cli, train):
-    train()
+def test_a_damaged_adapter_is_not_exported(cli, finished_run):
+    finished_run()
     weights = Path("run/adapter/adapter_model.safetensors")
     weights.write_bytes(weights.read_bytes()[:-4] + b"\0\0\0\0")
     assert "Choose --checkpoint last" in cli("export", "run", "--out", "out", status=2).err

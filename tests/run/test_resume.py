@@ -43,6 +43,7 @@ def assert_same_run(a, b):
     assert first == second
 
 
+@pytest.mark.slow
 @posix
 def test_killed_20_times_it_ends_with_the_same_bits(train):
     sets = ["train.steps=150", "eval.every=7", "train.schedule=cosine", "train.learning_rate=1e-3"]
@@ -74,8 +75,8 @@ def test_a_moved_run_extends_to_the_same_bits(train, sets):
 
 
 @pytest.mark.parametrize("name", ["optimizer.safetensors", "adapter_model.safetensors", "state.json", "sha256.json"])
-def test_a_damaged_checkpoint_and_a_torn_log_fall_back(train, name):
-    train("whole")
+def test_a_damaged_checkpoint_and_a_torn_log_fall_back(train, finished_run, name):
+    finished_run("whole")
     shutil.copytree("whole", "run")
     file = Path("run/checkpoints/step-000004", name)
     data = file.read_bytes()
@@ -89,8 +90,8 @@ def test_a_damaged_checkpoint_and_a_torn_log_fall_back(train, name):
 
 @posix
 @pytest.mark.parametrize(("number", "method", "saved"), [(signal.SIGINT, "gradient", 2), (signal.SIGTERM, "apply", 3)])
-def test_signals_save_and_say_how_to_go_on(train, monkeypatch, number, method, saved):
-    train("whole")
+def test_signals_save_and_say_how_to_go_on(train, finished_run, monkeypatch, number, method, saved):
+    finished_run("whole")
     original, calls = getattr(Engine, method), []
 
     def signalled(*args):
@@ -109,8 +110,8 @@ def test_signals_save_and_say_how_to_go_on(train, monkeypatch, number, method, s
 @pytest.mark.parametrize(
     "error", [OSError(errno.ENOSPC, "No space left"), safetensors.SafetensorError("No space left")]
 )
-def test_a_full_disk_leaves_the_last_checkpoint_whole(train, monkeypatch, error):
-    train("whole")
+def test_a_full_disk_leaves_the_last_checkpoint_whole(train, finished_run, monkeypatch, error):
+    finished_run("whole")
     train("run", "train.steps=2")
 
     def full(tensors, path):
@@ -203,6 +204,7 @@ def assert_same_updates(a, b):
     assert (tiny.adapter_of(a) - tiny.adapter_of(b)).norm() < 1e-5 * tiny.adapter_of(a).norm()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_two_processes_with_uneven_shares_equal_one_and_resume(train):
     sets = "loss.type=dapo", "loss.scale_rewards=batch", "train.learning_rate=1e-3", "eval.limit=5"
@@ -233,6 +235,7 @@ def test_a_process_with_only_flat_groups_or_none_does_not_hang(train):
     assert any(line["groups_sampled"] == 3 for line in tiny.lines("two/metrics.jsonl"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_two_processes_equal_one_in_a_cold_start_and_in_episodes(train):
     shutil.copy(tiny.FIXTURES / "format-3/mine.py", "mine.py")

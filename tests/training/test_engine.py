@@ -38,7 +38,8 @@ def take_step(made, rate=1e-3):
     return raw
 
 
-def test_memory_is_flat_over_200_steps():
+@pytest.mark.parametrize("steps", [10, tiny.slow(200)])
+def test_memory_is_flat_over_many_steps(steps):
     def held():
         gc.collect()
         return sum(t.untyped_storage().nbytes() for t in gc.get_objects() if type(t) is torch.Tensor)
@@ -46,8 +47,8 @@ def test_memory_is_flat_over_200_steps():
     made = make_engine()
     take_step(made)
     before, peaks = held(), []
-    for step in range(200):
-        if step in (0, 199):
+    for step in range(steps):
+        if step in (0, steps - 1):
             with LiveBytes(tiny.DEVICE.type) as count:
                 take_step(made)
             peaks.append((count.peak, count.live))
@@ -69,6 +70,7 @@ def failing(function, calls_that_fail):
     return wrapper
 
 
+@pytest.mark.falls_back
 def test_running_out_of_memory_gives_the_same_update(monkeypatch, caplog):
     calm, troubled = make_engine(), make_engine(choices=dataclasses.replace(ROOMY, host_optimizer=True))
     expected = take_step(calm)
@@ -84,6 +86,7 @@ def test_a_small_overrun_costs_only_part_of_the_slab():
     assert smaller_rollout(RolloutPlan(32, 4, 1024, 2 * GB)) == RolloutPlan(32, 4, 1024, 3 * GB // 2)
 
 
+@pytest.mark.falls_back
 def test_at_the_floor_it_stops_with_a_checkpoint_and_advice(cli, project, monkeypatch):
     monkeypatch.setattr(engine, "accumulate", failing(accumulate, range(4 + torch.cuda.is_available(), 99)))
     printed = cli("train", "recipe.yaml", "--out", "run", status=1)
@@ -91,6 +94,7 @@ def test_at_the_floor_it_stops_with_a_checkpoint_and_advice(cli, project, monkey
     assert (project / "run/checkpoints/step-000003/state.json").exists()
 
 
+@pytest.mark.falls_back
 def test_the_rehearsal_meets_the_worst_case_first(monkeypatch):
     made, sizes = make_engine(), []
     before = made.policy.adapter.weights.clone()
@@ -146,6 +150,7 @@ def test_clipped_adamw_equals_torchs():
     torch.testing.assert_close(made.policy.adapter.weights, plain)
 
 
+@pytest.mark.falls_back
 def test_a_kept_slab_is_the_first_to_go_when_the_update_runs_out_of_memory(monkeypatch):
     made = make_engine(choices=dataclasses.replace(ROOMY, rollout=dataclasses.replace(ROOMY.rollout, keep=True)))
     made.sampler.kept = object()

@@ -49,7 +49,7 @@ def assert_same_model(policy, stock):
     )
 
 
-@pytest.mark.parametrize("family", tiny.WRAPPERS)
+@pytest.mark.parametrize("family", tiny.slow_except(tiny.WRAPPERS, "qwen3_5", "gemma4"))
 def test_a_multimodal_checkpoints_adapters_work_in_both_directions(cli, family):
     tiny.save_model("base", family)
     whole, sets = type(tiny.model(family)), [*QUICK, "model.quantization=none", "model.adapter=sft"]

@@ -101,6 +101,7 @@ def test_an_occupied_folder_is_left_alone(cli):
     assert before == {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_triton_and_torch_kernels_train_alike():
     pytest.importorskip("triton")
     sets = "eval.limit=0", "train.steps=2", "runtime.dtype=float32", "train.learning_rate=1e-3"

@@ -5,7 +5,6 @@ import random
 import pytest
 import tiny
 import torch
-import transformers
 
 from grpo_lite.base.choices import UpdatePlan
 from grpo_lite.model import block_attention, linear, own_layers
@@ -47,7 +46,7 @@ def make_samples():
     return samples
 
 
-def naive(stock, samples):
+def naive(stock, samples, loss_scale=1):
     rows = [[*s.prompt, *s.completion.tokens] for s in samples]
     width = max(map(len, rows))
     ids = torch.tensor([row + [2] * (width - len(row)) for row in rows], device=tiny.DEVICE)
@@ -65,8 +64,8 @@ def naive(stock, samples):
         r, d = (policy[at, span] - policy[at, span].detach()).exp(), reference[at, span] - policy[at, span]
         surrogate = torch.min(r * sample.advantage, r.clamp(0.8, 1.2) * sample.advantage)
         loss = loss + (-surrogate + BETA * (d.exp() - d - 1))[sample.completion.mask].mean() / len(samples)
-    loss.backward()
-    return loss.item(), {key: parameter.grad for key, parameter in tiny.trainable(stock).items()}
+    (loss * loss_scale).backward()
+    return loss.item(), {key: parameter.grad / loss_scale for key, parameter in tiny.trainable(stock).items()}
 
 
 def assert_same_gradient(policy, stock, plans=PLANS, tolerance=2e-4):
@@ -79,6 +78,7 @@ def assert_same_gradient(policy, stock, plans=PLANS, tolerance=2e-4):
         assert (policy.adapter.grad - flat).norm() <= tolerance * flat.norm(), plan
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "cohere", "granite", "phi", *tiny.TODAYS])
 def test_shared_prompt_gradient_equals_naive(family):
     base = tiny.model(family)
@@ -87,6 +87,7 @@ def test_shared_prompt_gradient_equals_naive(family):
     assert_same_gradient(policy, tiny.stock(base, policy))
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_wrong_layers_of_ours_give_way_to_the_stock_ones(family, monkeypatch, caplog):
     monkeypatch.setattr(own_layers, "silu", lambda x, inplace=False: x.tanh())
@@ -96,6 +97,7 @@ def test_wrong_layers_of_ours_give_way_to_the_stock_ones(family, monkeypatch, ca
     assert_same_gradient(policy, tiny.stock(base, policy))
 
 
+@pytest.mark.falls_back
 def test_a_wrong_fused_kernel_gives_way_to_tiles(monkeypatch, caplog):
     fused = block_attention.fused_kernel(tiny.DEVICE)
     backward = fused.backward
@@ -106,6 +108,7 @@ def test_a_wrong_fused_kernel_gives_way_to_tiles(monkeypatch, caplog):
     assert_same_gradient(policy, tiny.stock(base, policy), PLANS[:1])
 
 
+@pytest.mark.falls_back
 def test_a_head_that_does_more_than_project_uses_the_models_own_logits(caplog):
     base = tiny.model()
     base.lm_head.register_forward_pre_hook(lambda _, args: (args[0] / 3,))
@@ -136,6 +139,7 @@ def test_triton_gradient_equals_naive():
     assert_same_gradient(policy, tiny.stock(base, policy), PLANS[:2])
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize("family", ["bloom", "lfm2_moe"])
 def test_plain_path_says_so_and_equals_naive(family, caplog):
     base = tiny.model(family)
@@ -144,18 +148,14 @@ def test_plain_path_says_so_and_equals_naive(family, caplog):
     assert_same_gradient(policy, tiny.stock(base, policy))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("part_elements", [linear.PART_ELEMENTS, 3000])
 def test_nf4_gradient_equals_stock_bitsandbytes(family, part_elements, tmp_path, monkeypatch):
     monkeypatch.setattr(linear, "PART_ELEMENTS", part_elements)
     base = tiny.model(family)
     base.save_pretrained(tmp_path)
-    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    quantised = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path, quantization_config=nf4, device_map={"": tiny.DEVICE}, dtype=torch.float32
-    )
-    for module in quantised.modules():
-        module.support_avx512bf16_for_cpu = False
+    quantised = tiny.in_nf4(tmp_path, torch.float32)
     policy = tiny.policy(base, nf4=True)
     assert all(
         layer.stored.dtype == torch.uint8 and layer.quant_state.nested for layer in policy.adapter.linears.values()
@@ -218,7 +218,9 @@ def test_micro_batches_count_a_common_prefix_once(limit, count):
         assert len(pack_groups([group for group in groups if group[1]]).ids) <= max(limit, 110)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "gpt2", "phi", "lfm2_moe", "gemma4_text"])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen2", "gemma2", "gpt2", "phi", tiny.falling_back("lfm2_moe"), "gemma4_text"]
+)
 def test_an_int8_head_has_the_gradient_of_a_stock_model_with_its_values(family):
     base = tiny.model(family)
     policy = tiny.policy(base, int8_head=True)
