@@ -15,6 +15,8 @@ from benchmarks.allocator import CachingAllocator
 from grpo_lite.base.choices import RolloutPlan
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.doctor.benchmark import worst_requests
+from grpo_lite.engine.forward_backward import Sample, accumulate, micro_batches
+from grpo_lite.engine.optimizer import Optimizer
 from grpo_lite.model.linear import quantize
 from grpo_lite.model.policy import Policy, assemble
 from grpo_lite.model.source import skeleton
@@ -27,8 +29,6 @@ from grpo_lite.rollout.graphs import GraphChecks
 from grpo_lite.rollout.prefill import Chunk
 from grpo_lite.rollout.scheduler import Scheduler
 from grpo_lite.rollout.trajectory import Request, SamplingParams, Trajectory
-from grpo_lite.training.optimizer import Optimizer
-from grpo_lite.training.update import Sample, accumulate, micro_batches
 
 STOP = 1
 ATTENTION_BACKWARD = torch.ops.aten._efficient_attention_backward.default

@@ -16,7 +16,7 @@ from grpo_lite.export import llama_cpp
 from grpo_lite.export.proof import load_with_peft
 from grpo_lite.rewards import numeric_answer
 from grpo_lite.run.folder import RunFolder
-from grpo_lite.training.preflight import open_rubric, preflight
+from grpo_lite.task.load import open_rubric, preflight
 
 
 def stock_replies(model, folder: Path, chats: list, new_tokens: int) -> list[str]:

@@ -20,6 +20,7 @@ from benchmarks.memory import row_plan
 from grpo_lite.base.choices import GB, RolloutPlan
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.doctor.shapes import shape_config
+from grpo_lite.engine.forward_backward import accumulate
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.policy import Policy, assemble
 from grpo_lite.model.source import skeleton
@@ -28,7 +29,6 @@ from grpo_lite.rollout.batch import Batch, Shape
 from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.graphs import GraphChecks
 from grpo_lite.rollout.trajectory import SamplingParams
-from grpo_lite.training.update import accumulate
 
 CARD = Hardware(torch.device("meta"), torch.bfloat16, "triton")
 NO_KERNEL = {

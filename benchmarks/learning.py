@@ -12,8 +12,8 @@ import sys
 import time
 from pathlib import Path
 
+from grpo_lite.report.warning_signs import all_findings, mean
 from grpo_lite.run.folder import EVALUATIONS, METRICS, RunFolder
-from grpo_lite.run.health import all_findings, mean
 
 
 def main() -> None:

@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from grpo_lite import Recipe
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.doctor.floor import Rates, decode_floor, update_floor
+from grpo_lite.engine import load
 from grpo_lite.planner.for_recipe import plan_recipe
 from grpo_lite.rollout.trajectory import Request, SamplingParams
-from grpo_lite.training import loading
-from grpo_lite.training.preflight import read_model_files
+from grpo_lite.task.load import read_model_files
 
 
 def step_floor(recipe: Recipe, hardware: Hardware, rates: Rates, run: dict) -> dict[str, float]:
@@ -47,7 +47,7 @@ def _per_step(generate) -> dict:
 def decode_operators(recipe: Recipe) -> dict:
     """Operator calls (views aside) and reads of a device value in one eager decode step, ours and `generate`'s."""
     config, prompter = read_model_files(recipe)
-    engine, prompt = loading.load_for_inference(recipe, config, prompter), list(range(10, 20))
+    engine, prompt = load.load_for_inference(recipe, config, prompter), list(range(10, 20))
     hardware, engine = engine.policy.hardware, dataclasses.replace(engine, policy=engine.policy.taking(graphs=False))
     ours = _per_step(lambda tokens: engine.sample([Request(prompt)], SamplingParams(8, tokens, ())))
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)

@@ -18,6 +18,7 @@ from grpo_lite.base.choices import GB
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.doctor.benchmark import Phases, worst_step
 from grpo_lite.doctor.shapes import config_like, shape_config
+from grpo_lite.engine.startup import start_engine
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.files import read_model
 from grpo_lite.model.source import load_config, skeleton
@@ -28,7 +29,6 @@ from grpo_lite.planner.plan import Plan
 from grpo_lite.planner.search import make_plan
 from grpo_lite.recipe import builtin_recipes, load_recipe
 from grpo_lite.rollout.trajectory import SamplingParams
-from grpo_lite.training.startup import start_engine
 
 FREE = 3.2, 5, 6.9, 10.8  # GB, on cards of 4, 6, 8 and 12
 # Shape, new tokens, free GB, rank, int8 head.

@@ -20,6 +20,8 @@ from benchmarks.allocator import MB, CachingAllocator
 from benchmarks.count import ATTENTION_BACKWARD, STOP, LiveBytes, worst_samples
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.doctor.benchmark import worst_requests
+from grpo_lite.engine.forward_backward import micro_batches
+from grpo_lite.engine.startup import start_engine
 from grpo_lite.model.linear import quantize
 from grpo_lite.model.source import skeleton
 from grpo_lite.objective import Objective
@@ -27,8 +29,6 @@ from grpo_lite.planner.plan import Plan
 from grpo_lite.rollout import graphs
 from grpo_lite.rollout.batch import Batch
 from grpo_lite.rollout.trajectory import SamplingParams, Trajectory
-from grpo_lite.training.startup import start_engine
-from grpo_lite.training.update import micro_batches
 
 aten = torch.ops.aten
 CUBLAS_WORKSPACE = 32 * MB  # at most; one for the forward pass, one for the backward pass and one for captures

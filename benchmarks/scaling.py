@@ -12,7 +12,7 @@ from pathlib import Path
 
 from grpo_lite import load_recipe, rewards
 from grpo_lite.rewards import programs, symbolic
-from grpo_lite.training.preflight import open_rubric, preflight
+from grpo_lite.task.load import open_rubric, preflight
 
 PIECES = ["\\boxed{", "}", "<answer>", "</answer>", "<think>", "####", "#", "\n", " ", "1", ",", "/", ".", "-", "("]
 PIECES += ["\\frac{", "answer is ", "A", "=", "*", "^", "\\text{", "$", "B) ", " or ", "²", "```", '"']

@@ -24,8 +24,8 @@ from benchmarks.limits import decode_operators, step_floor
 from grpo_lite import Recipe, load_recipe, train
 from grpo_lite.base.hardware import pick_hardware
 from grpo_lite.doctor.floor import Rates
-from grpo_lite.environments.dialect import call_message
-from grpo_lite.training.preflight import open_rubric, preflight
+from grpo_lite.environments.chat_format import call_message
+from grpo_lite.task.load import open_rubric, preflight
 from grpo_recipes.tools import find_room
 
 GROUP, NEW_TOKENS, BETA, RATE = 8, 128, 0.04, 3e-5

@@ -72,7 +72,7 @@ def shared_checks(request, monkeypatch):
 def quick_charts(request, monkeypatch):
     """matplotlib takes half of a tiny run's time. Without the slow tier, it draws only for the tests of reports."""
     if is_quick_tier(request) and request.path.name != "test_reading.py":
-        monkeypatch.setattr("grpo_lite.run.charts.Figure", lambda **_: BLANK_FIGURE)
+        monkeypatch.setattr("grpo_lite.report.charts.Figure", lambda **_: BLANK_FIGURE)
         BLANK_FIGURE.reset_mock()
 
 
@@ -89,7 +89,7 @@ def pytest_sessionfinish():
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("grpo_lite.rewards.criterion.RETRY_SECONDS", (0.01, 0.02))
+    monkeypatch.setattr("grpo_lite.rewards.reward_function.RETRY_SECONDS", (0.01, 0.02))
 
 
 @pytest.fixture
@@ -149,6 +149,6 @@ def cli(monkeypatch, capsys):
 @pytest.fixture
 def no_weights(monkeypatch):
     """Fails the test if a model's weights are read."""
-    from grpo_lite.training import loading
+    from grpo_lite.engine import load
 
-    monkeypatch.setattr(loading, "read_model", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(load, "read_model", lambda *_: pytest.fail("weights were loaded"))

@@ -14,9 +14,9 @@ from benchmarks.memory import recipe_plan
 from grpo_lite import RunError
 from grpo_lite.base.choices import GB
 from grpo_lite.base.hardware import hand_back_cards
-from grpo_lite.model import own_layers
+from grpo_lite.engine import engine
+from grpo_lite.model import fused_decoder
 from grpo_lite.recipe import builtin_recipes
-from grpo_lite.training import engine
 
 pytestmark = pytest.mark.skipif(tiny.ON_GPU, reason="with a GPU, run the acceptance itself")
 
@@ -78,7 +78,7 @@ def test_a_sound_part_has_its_figures_and_no_problem(run_card_part):
 
 
 def test_a_fallback_fails_it(run_card_part, monkeypatch):
-    monkeypatch.setattr(own_layers, "silu", torch.tanh)
+    monkeypatch.setattr(fused_decoder, "silu", torch.tanh)
     with pytest.raises(RunError, match="fallen back. Using the stock layers"):
         run_card_part()
 

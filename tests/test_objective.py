@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
+from grpo_lite.engine.optimizer import learning_rate
 from grpo_lite.objective import group_advantages, grpo_loss
-from grpo_lite.training.optimizer import learning_rate
 
 NAN = math.nan
 

@@ -17,6 +17,9 @@ from grpo_lite.base.hardware import CONTEXT_GROWTH, Hardware, hand_back_cards, p
 from grpo_lite.checks.compare import relative_error, trial_adapter
 from grpo_lite.checks.timings import Timings
 from grpo_lite.doctor.benchmark import Phases, worst_requests, worst_step
+from grpo_lite.engine.engine import Engine
+from grpo_lite.engine.forward_backward import Sample
+from grpo_lite.engine.load import load_engine
 from grpo_lite.model.source import load_config
 from grpo_lite.objective import Objective
 from grpo_lite.planner.advice import require_fit
@@ -24,10 +27,7 @@ from grpo_lite.planner.for_recipe import default_budget, plan_recipe
 from grpo_lite.planner.plan import WORKSPACES, Plan
 from grpo_lite.planner.search import make_plan
 from grpo_lite.rollout.trajectory import SamplingParams, Trajectory
-from grpo_lite.training.engine import Engine
-from grpo_lite.training.loading import load_engine
-from grpo_lite.training.preflight import read_model_files
-from grpo_lite.training.update import Sample
+from grpo_lite.task.load import read_model_files
 
 # The mean log-prob difference between sampler and trainer, and the gradient's relative distance from PEFT's.
 GAP_LIMIT = {torch.bfloat16: 0.1, torch.float16: 0.02}

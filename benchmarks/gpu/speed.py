@@ -19,11 +19,11 @@ from grpo_lite.base.choices import GB
 from grpo_lite.base.hardware import Hardware, pick_hardware
 from grpo_lite.doctor.benchmark import worst_requests
 from grpo_lite.doctor.floor import Rates
+from grpo_lite.engine.load import load_engine
 from grpo_lite.objective import Objective
 from grpo_lite.recipe.schema import Runtime
 from grpo_lite.rollout.trajectory import SamplingParams
-from grpo_lite.training.loading import load_engine
-from grpo_lite.training.preflight import read_model_files
+from grpo_lite.task.load import read_model_files
 
 RECIPE, BUDGET_GB = "card-4gb", 5  # Qwen2.5-1.5B, which TRL too can train on a small GPU
 STEP = {"rollout": {"max_new_tokens": 256}, "train": {"steps": 3}, "eval": {"limit": 0}}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from grpo_lite import Recipe
 from grpo_lite.base.hardware import Hardware
-from grpo_lite.training.update import Sample
+from grpo_lite.engine.forward_backward import Sample
 
 
 def stock_gradient(

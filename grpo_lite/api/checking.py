@@ -14,10 +14,10 @@ from grpo_lite.display.choice import open_display
 from grpo_lite.display.output import err, literal, out, say, table
 from grpo_lite.recipe import Recipe
 from grpo_lite.recipe.idle_settings import idle_settings
-from grpo_lite.rewards.criterion import Score
+from grpo_lite.rewards.reward_function import Score
 from grpo_lite.rewards.rubric import Rubric
 from grpo_lite.rewards.trial import Trial, model_answer
-from grpo_lite.training.preflight import Checked, open_rubric, preflight
+from grpo_lite.task.load import Checked, open_rubric, preflight
 
 log = logging.getLogger(__name__)
 
@@ -95,16 +95,16 @@ def _describe(checked: Checked, rubric: Rubric, console: Console) -> None:
 
 
 def _sample(recipe: Recipe, checked: Checked, rubric: Rubric, count: int, console: Console) -> dict[str, Any]:
-    from grpo_lite.training import loading
+    from grpo_lite.engine import load
+    from grpo_lite.task.scoring import Scorer
+    from grpo_lite.task.task import roll_out
     from grpo_lite.training.metrics import reward_metrics
-    from grpo_lite.training.rolling import roll_out
-    from grpo_lite.training.scoring import Scorer
 
     say(f"Sampling {count} groups of {recipe.rollout.group_size}")
     unload_model()
-    engine = loading.load_for_inference(recipe, checked.config, checked.prompter)
+    engine = load.load_for_inference(recipe, checked.config, checked.prompter)
     examples = checked.dataset.batch(0, count, recipe.train.seed)
-    params = loading.sampling_params(recipe, checked.prompter)
+    params = load.sampling_params(recipe, checked.prompter)
     scorer = Scorer(checked.prompter, rubric, engine.world, checked.player, engine.progress)
     with open_display() as display:
         display.follow(engine.progress)

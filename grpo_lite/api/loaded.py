@@ -22,11 +22,11 @@ from grpo_lite.base.errors import InputError
 from grpo_lite.data.dataset import Example
 from grpo_lite.data.messages import Messages
 from grpo_lite.display.choice import open_display
+from grpo_lite.inference.generate import BATCH, Answer, Answerer
+from grpo_lite.inference.saved_policy import SavedPolicy, evaluate_saved_policy, open_run
 from grpo_lite.recipe import Recipe
 from grpo_lite.recipe.objects import functions_in, with_functions
 from grpo_lite.run.folder import RunFolder
-from grpo_lite.training.answering import BATCH, Answer, Answerer
-from grpo_lite.training.inference import SavedPolicy, evaluate_saved_policy, open_run
 
 log = logging.getLogger(__name__)
 

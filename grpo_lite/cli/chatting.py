@@ -6,7 +6,7 @@ import sys
 from grpo_lite.base.errors import InputError
 from grpo_lite.data.messages import Messages
 from grpo_lite.display.output import fail, literal, out, say
-from grpo_lite.training.answering import Answerer
+from grpo_lite.inference.generate import Answerer
 
 HELP = "/base and /trained switch models, /again repeats your last message, /reset forgets all, and /quit ends."
 

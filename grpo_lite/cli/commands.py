@@ -59,7 +59,7 @@ def train(
 ) -> None:
     """Train an adapter."""
     from grpo_lite.api import training
-    from grpo_lite.run.signals import Interrupted
+    from grpo_lite.training.interrupts import Interrupted
 
     with forgiving_output():  # the run folder is the result, so a terminal or pipe that closes must not stop the run
         try:
@@ -185,8 +185,8 @@ def inspect(
 ) -> None:
     """Read a run's completions: the best and worst, a whole group, what was never solved, fixed or broken."""
     from grpo_lite.display.runs import show_inspection
+    from grpo_lite.report.completions import Filters, inspect_run
     from grpo_lite.run.folder import RunFolder
-    from grpo_lite.run.inspection import Filters, inspect_run
 
     filters = Filters(limit, _steps(step) if step else None, group, search, reward, truncated)
     found = inspect_run(RunFolder(run), filters, [view.value for view in views or View])
@@ -211,7 +211,7 @@ def compare(
 ) -> None:
     """Set runs side by side: settings that differ, curves, and the paired difference on held-out rows."""
     from grpo_lite.display.runs import show_comparison
-    from grpo_lite.run.comparison import compare_runs
+    from grpo_lite.report.compare import compare_runs
     from grpo_lite.run.folder import RunFolder
 
     if out and (out.suffix not in (".html", ".htm") or not out.absolute().parent.is_dir()):
@@ -222,7 +222,7 @@ def compare(
     else:
         show_comparison(result)
     if out:
-        from grpo_lite.run.report import write_comparison
+        from grpo_lite.report.html import write_comparison
 
         write_comparison(result, out)
         say(f"Wrote {out}")
@@ -231,8 +231,8 @@ def compare(
 @app.command()
 def report(run: Run) -> None:
     """Write report.html for a run, finished or not."""
+    from grpo_lite.report.html import write_report
     from grpo_lite.run.folder import RunFolder
-    from grpo_lite.run.report import write_report
 
     print(write_report(RunFolder(run)))
 

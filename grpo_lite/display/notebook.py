@@ -23,7 +23,7 @@ class NotebookDisplay(Display):
         self.status.update(_page(html.escape(status), status), raw=True)
 
     def stepped(self, history: list[dict[str, Any]], sample: dict[str, Any]) -> None:
-        from grpo_lite.run.charts import plot  # matplotlib is slow to import
+        from grpo_lite.report.charts import plot  # matplotlib is slow to import
 
         title, curve = self.title(history), plot(history, {"reward": "reward"})
         rows = "".join(

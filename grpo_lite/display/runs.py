@@ -10,8 +10,8 @@ from rich.table import Table
 
 from grpo_lite.base.errors import brief
 from grpo_lite.display.output import literal, out, say, table
-from grpo_lite.run.comparison import paired_table
-from grpo_lite.run.health import History, mean
+from grpo_lite.report.compare import paired_table
+from grpo_lite.report.warning_signs import History, mean
 
 SHOWN = 600  # characters of a text, unless all is asked for
 PLOT_WIDTH, PLOT_HEIGHT = 60, 10

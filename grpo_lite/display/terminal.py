@@ -11,7 +11,7 @@ from rich.table import Table
 
 from grpo_lite.display.output import err, literal
 from grpo_lite.display.training import Display
-from grpo_lite.run.health import History, mean
+from grpo_lite.report.warning_signs import History, mean
 
 
 def sparkline(history: History, name: str, width: int = 30) -> str:

@@ -15,10 +15,10 @@ from grpo_lite.base.progress import Progress
 from grpo_lite.display.output import err, say
 from grpo_lite.display.views import show_plan
 from grpo_lite.planner.plan import Plan
+from grpo_lite.report.verdict import in_words, number, verdict
+from grpo_lite.report.warning_signs import WINDOW, History, mean, useful_share
 from grpo_lite.rollout.trajectory import SamplingParams
-from grpo_lite.run import gain
-from grpo_lite.run.health import WINDOW, History, mean, useful_share
-from grpo_lite.run.verdict import in_words, number, verdict
+from grpo_lite.run import results
 from grpo_lite.run.watcher import Watcher
 
 QUIET_SECONDS = 15  # after which a line says how far a phase is
@@ -118,11 +118,11 @@ class Display(Watcher):
         }
 
     def evaluated(self, evaluation: dict[str, Any], what: str | None = None) -> None:
-        means = gain.shown_means(evaluation)
-        if len(evaluation["rewards"]) == 1 or gain.has_accuracy(evaluation):
+        means = results.shown_means(evaluation)
+        if len(evaluation["rewards"]) == 1 or results.has_accuracy(evaluation):
             means = {name: value for name, value in means.items() if not name.startswith("rewards/")}
         scores = [f"{in_words(name.removeprefix('rewards/'))} {number(value)}" for name, value in means.items()]
-        if unscored := gain.unscored(evaluation):
+        if unscored := results.unscored(evaluation):
             scores.append(f"{unscored} rows not scored")
         what = what or f"step {evaluation['step']}"
         say(f"Held out, {what}: {', '.join(scores)}")

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from grpo_lite.base.choices import GB
 from grpo_lite.display.output import out, say, table
-from grpo_lite.run.verdict import BEST_CAVEAT, in_words, number, score_table, verdict
+from grpo_lite.report.verdict import BEST_CAVEAT, in_words, number, score_table, verdict
 
 if TYPE_CHECKING:
     from grpo_lite.base.hardware import Hardware

@@ -13,14 +13,14 @@ from grpo_lite.base.choices import GB
 from grpo_lite.base.hardware import Hardware, hand_back_cards
 from grpo_lite.checks.timings import time_decode_step
 from grpo_lite.doctor.floor import Rates, decode_floor
+from grpo_lite.engine.engine import Engine, Gradient
+from grpo_lite.engine.forward_backward import Sample
+from grpo_lite.engine.startup import start_engine
 from grpo_lite.model.source import skeleton
 from grpo_lite.objective import Objective
 from grpo_lite.planner.advice import require_fit
 from grpo_lite.planner.plan import Plan
 from grpo_lite.rollout.trajectory import Request, SamplingParams
-from grpo_lite.training.engine import Engine, Gradient
-from grpo_lite.training.startup import start_engine
-from grpo_lite.training.update import Sample
 
 
 def worst_requests(prompts: int, prompt_tokens: int) -> list[Request]:

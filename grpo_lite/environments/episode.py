@@ -8,7 +8,7 @@ from typing import Any
 from grpo_lite.base.process import WorkerError
 from grpo_lite.base.worker import Snapshot
 from grpo_lite.data.messages import Messages
-from grpo_lite.environments.lanes import Lane
+from grpo_lite.environments.tool_workers import Lane
 from grpo_lite.rollout.trajectory import Trajectory
 
 MAX_RESULT = 2**20  # characters; no cap is that long, so there is no need to tokenise more

@@ -9,9 +9,9 @@ import jinja2
 
 from grpo_lite.recipe import Recipe, strict_yaml
 from grpo_lite.recipe.sharing import shareable, without_logins
-from grpo_lite.run import changes, gain
+from grpo_lite.report.verdict import BEST_CAVEAT, verdict
+from grpo_lite.run import recipe_changes, results
 from grpo_lite.run.folder import EVALUATIONS, RunFolder
-from grpo_lite.run.verdict import BEST_CAVEAT, verdict
 
 
 def base_reference(name: str, out: Path) -> str:
@@ -33,7 +33,9 @@ def write_card(
     path: Path, run: RunFolder, recipe: Recipe, kind: str, step: int, base: str, picked_best: bool, **details: Any
 ) -> None:
     result, name, local = (
-        gain.comparison(run.read(EVALUATIONS), step) if step else gain.comparison(run.cold_start.read(EVALUATIONS)),
+        results.comparison(run.read(EVALUATIONS), step)
+        if step
+        else results.comparison(run.cold_start.read(EVALUATIONS)),
         run.path.resolve().name,
         os.path.isdir(recipe.model.name),
     )
@@ -57,7 +59,7 @@ def write_card(
         max_new_tokens=recipe.rollout.max_new_tokens,
         verdict=result and " ".join([verdict(result), *([BEST_CAVEAT] if picked_best else [])]),
         changed_later=any(change["step"] >= step for change in run.info().get("changes", ())),
-        changes=[changes.in_words(change) for change in run.info().get("changes", ())],
+        changes=[recipe_changes.in_words(change) for change in run.info().get("changes", ())],
         recipe=settings,
         fence="`" * max(4, *(len(ticks) + 1 for ticks in re.findall("`*", settings))),
         literal=ascii,

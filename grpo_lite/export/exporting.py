@@ -19,18 +19,18 @@ from grpo_lite.export.gguf_architectures import architecture_of
 from grpo_lite.export.gguf_vocabulary import Vocabulary
 from grpo_lite.export.merging import Merge, pick_merged_dtype, write_merged
 from grpo_lite.export.prompting import modelfile, write_tokenizer
+from grpo_lite.inference.saved_policy import SavedPolicy
 from grpo_lite.model import adapter_files
 from grpo_lite.model.files import read_model
 from grpo_lite.model.source import find_linears, skeleton
 from grpo_lite.model.wrappers import checkpoint_class, renamed
 from grpo_lite.recipe import Recipe
 from grpo_lite.recipe.sharing import without_logins
-from grpo_lite.run import model_files
+from grpo_lite.run import provenance
 from grpo_lite.run.files import digest, to_json
 from grpo_lite.run.folder import MANIFEST, RunFolder
-from grpo_lite.run.moved import require_paths
-from grpo_lite.training.inference import SavedPolicy
-from grpo_lite.training.preflight import read_model_files
+from grpo_lite.run.moved_paths import require_paths
+from grpo_lite.task.load import read_model_files
 
 log = logging.getLogger(__name__)
 
@@ -96,11 +96,11 @@ class Options:
 
 def _require_same_models(recipe: Recipe, folder: RunFolder) -> None:
     require_paths(recipe, folder.path, ["model.name"])
-    if problem := model_files.difference(recipe, folder, "model.name"):
+    if problem := provenance.difference(recipe, folder, "model.name"):
         if os.path.isdir(recipe.model.name):
-            raise InputError(f"{problem}. {model_files.remedy('model.name')}")
+            raise InputError(f"{problem}. {provenance.remedy('model.name')}")
         log.warning("%s, so it cannot be checked that %s is the same model.", problem, recipe.model.name)
-    if problem := model_files.difference(recipe, folder, "model.adapter"):
+    if problem := provenance.difference(recipe, folder, "model.adapter"):
         log.warning("%s. The export is still right: the run's adapter includes the one that it began with.", problem)
 
 

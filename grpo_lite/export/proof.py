@@ -19,6 +19,7 @@ from grpo_lite.base.choices import UpdatePlan
 from grpo_lite.base.errors import InputError, RunError
 from grpo_lite.data.prompts import Prompter, with_date
 from grpo_lite.data.rows import Messages
+from grpo_lite.engine import load
 from grpo_lite.export import llama_cpp, streaming
 from grpo_lite.export.merging import Merge
 from grpo_lite.model.adapter_files import read_lora_spec, read_tensors
@@ -29,7 +30,6 @@ from grpo_lite.model.wrappers import checkpoint_class, in_wrapper
 from grpo_lite.recipe.schema import Recipe, Runtime
 from grpo_lite.rollout.trajectory import Request, SamplingParams
 from grpo_lite.run.folder import COMPLETIONS, RunFolder
-from grpo_lite.training import loading
 
 PROMPTS, TOKENS = 8, 32
 REPLY_TOKENS, STREAMED_REPLY_TOKENS = 16, 4  # of the greedy replies that Ollama's are compared with
@@ -114,7 +114,7 @@ def expect(
         texts = [prompter.decode(list(takewhile(lambda token: token not in prompter.stop_ids, x))) for x in replies]
         return Expected(probes, streaming.logprobs(model, sequences), base, texts, length)
     on_cpu = recipe.model_copy(update={"runtime": Runtime(device="cpu", dtype="float32", kernels="torch")})
-    engine = loading.load_for_inference(on_cpu, config, prompter)
+    engine = load.load_for_inference(on_cpu, config, prompter)
     greedy = engine.sample([Request(prompt) for prompt in prompts], SamplingParams(1, length, prompter.stop_ids, 0.0))
     policy, texts = engine.policy, [prompter.decode(group.completions[0].tokens) for group in greedy.groups]
     policy.adapter.reference = None  # the bare base, even if the run began from an adapter

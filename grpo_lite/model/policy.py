@@ -15,8 +15,8 @@ from grpo_lite.base.hardware import Hardware
 from grpo_lite.model import attention
 from grpo_lite.model.adapter import Adapter, LoraSpec
 from grpo_lite.model.forks import Forks, History
+from grpo_lite.model.fused_decoder import OwnLayers
 from grpo_lite.model.head import Head
-from grpo_lite.model.own_layers import OwnLayers
 from grpo_lite.model.packing import Tokens, pack_groups
 from grpo_lite.model.paths import Paths
 from grpo_lite.model.recompute import recomputing

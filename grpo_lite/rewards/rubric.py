@@ -14,11 +14,11 @@ from grpo_lite.base.errors import InputError, brief, suggest
 from grpo_lite.base.functions import Function, is_users
 from grpo_lite.data.rows import Needs, Row
 from grpo_lite.recipe.schema import Reward
-from grpo_lite.rewards.ahead import Ahead
+from grpo_lite.rewards.background import Ahead
 from grpo_lite.rewards.catalogue import BUILTINS, tests_problem
 from grpo_lite.rewards.classifier import unload_reward_models
-from grpo_lite.rewards.criterion import Attempt, Criterion, Score
 from grpo_lite.rewards.first_golds import was_readable
+from grpo_lite.rewards.reward_function import Attempt, Criterion, Score
 from grpo_lite.rewards.symbolic import parses
 
 

@@ -11,7 +11,7 @@ from grpo_lite.base.process import WorkerError
 from grpo_lite.base.worker import Snapshot
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.data.rows import Row
-from grpo_lite.rewards.criterion import Attempt, Criterion, RewardError, Score
+from grpo_lite.rewards.reward_function import Attempt, Criterion, RewardError, Score
 from grpo_lite.rewards.rubric import Rubric
 
 log = logging.getLogger(__name__)

@@ -19,10 +19,10 @@ from grpo_lite.model.spec import Attention
 from grpo_lite.model.weights import HostEmbedding
 from grpo_lite.rollout.batch import MAX_STEPS, Batch, Row, Shape
 from grpo_lite.rollout.cache import PAGE, PagedCache, PagePool, pages_for
-from grpo_lite.rollout.choose import choose
 from grpo_lite.rollout.graphs import GraphChecks, Graphs, Step
 from grpo_lite.rollout.layers import CacheAccess, hidden_states
 from grpo_lite.rollout.prefill import CONTEXT_PER_TOKEN, Chunk, Prefill
+from grpo_lite.rollout.sampling import choose
 from grpo_lite.rollout.states import PREFIX_STATE, SPARE_STATES, States, StepHistory
 from grpo_lite.rollout.trajectory import SamplingParams
 from grpo_lite.rollout.weights import DecodingWeights

@@ -11,8 +11,8 @@ from grpo_kernels.norm import add_and_norm
 from grpo_kernels.rope import Slots, rope_and_store, store
 from grpo_kernels.swiglu import swiglu
 from grpo_lite.model.forks import History
+from grpo_lite.model.fused_decoder import OwnLayers, gate_and_up
 from grpo_lite.model.mixers import Angles, Mixer, Norm, SelfAttention
-from grpo_lite.model.own_layers import OwnLayers, gate_and_up
 from grpo_lite.model.policy import Policy
 from grpo_lite.model.spec import Attention
 from grpo_lite.rollout.cache import PagedCache

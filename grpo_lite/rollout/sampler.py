@@ -13,10 +13,10 @@ from grpo_lite.model.policy import Policy
 from grpo_lite.rollout.cache import slab_bytes_for
 from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.graphs import GraphChecks
-from grpo_lite.rollout.plain import decoding_weights, sample_plain
 from grpo_lite.rollout.scheduler import Completion, Scheduler
 from grpo_lite.rollout.trajectory import Group, Request, Rollout, SamplingParams
 from grpo_lite.rollout.turns import PlainTurns, Turns
+from grpo_lite.rollout.unbatched import decoding_weights, sample_plain
 
 
 class Sampler:

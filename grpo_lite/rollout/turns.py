@@ -8,9 +8,9 @@ import numpy as np
 from grpo_lite.base.progress import Progress
 from grpo_lite.model.packing import Tokens
 from grpo_lite.model.policy import Policy
-from grpo_lite.rollout.plain import decode
 from grpo_lite.rollout.scheduler import Completion, completions_of
 from grpo_lite.rollout.trajectory import Request, SamplingParams
+from grpo_lite.rollout.unbatched import decode
 
 
 class Turns(Protocol):

@@ -1,1 +1,1 @@
-"""The run folder and what goes into it: checkpoints, metrics, warnings and the report."""
+"""The run folder on disk: its layout, checkpoints and results, and whether a recipe may resume it."""

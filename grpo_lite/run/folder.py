@@ -16,7 +16,7 @@ from grpo_lite.base.errors import InputError, brief
 from grpo_lite.recipe import Recipe, load_recipe
 from grpo_lite.recipe.load import recipe_from
 from grpo_lite.run.files import PARTIAL, to_json, whole_file, write_whole
-from grpo_lite.run.gain import best_step
+from grpo_lite.run.results import best_step
 
 log = logging.getLogger(__name__)
 

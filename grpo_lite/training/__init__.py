@@ -1,1 +1,1 @@
-"""The algorithm (`trainer.py`), and the update, evaluation and bookkeeping around it."""
+"""The training loop, and its bookkeeping."""

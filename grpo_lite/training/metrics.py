@@ -7,12 +7,12 @@ from typing import Any
 
 from grpo_lite.base.choices import GB
 from grpo_lite.base.hardware import Hardware
+from grpo_lite.engine.engine import Gradient
 from grpo_lite.environments.episode import COUNTS
 from grpo_lite.objective import sample_std
 from grpo_lite.recipe.schema import Loss
 from grpo_lite.rollout.trajectory import Rollout
-from grpo_lite.training.engine import Gradient
-from grpo_lite.training.scoring import ScoredGroup, reward_matrix
+from grpo_lite.task.scoring import ScoredGroup, reward_matrix
 
 
 class Meter:

@@ -14,6 +14,9 @@ from grpo_lite.base.distributed import World, join_world
 from grpo_lite.base.errors import RunError, explain
 from grpo_lite.base.hardware import pick_hardware
 from grpo_lite.data.dataset import Dataset, Example
+from grpo_lite.engine import load
+from grpo_lite.engine.engine import Engine
+from grpo_lite.inference.evaluator import Evaluator
 from grpo_lite.model.packing import packed_prefix
 from grpo_lite.model.source import resolved_revision
 from grpo_lite.planner.advice import require_fit, warn_of_caveats
@@ -21,21 +24,20 @@ from grpo_lite.planner.for_recipe import plan_recipe
 from grpo_lite.recipe.idle_settings import idle_settings
 from grpo_lite.recipe.schema import Recipe
 from grpo_lite.rollout.trajectory import SamplingParams
-from grpo_lite.run import model_files, resuming, trained_rows
+from grpo_lite.run import provenance, trained_rows
+from grpo_lite.run import resume as resuming
 from grpo_lite.run.folder import RunFolder, default_folder, pinned
-from grpo_lite.run.gain import Evaluation
-from grpo_lite.run.recorder import Recorder
-from grpo_lite.run.signals import Interrupted, Signals
-from grpo_lite.run.trackers import require_trackers
+from grpo_lite.run.results import Evaluation
 from grpo_lite.run.watcher import Watcher
-from grpo_lite.training import demonstrations, loading, tokenizing
-from grpo_lite.training.demonstrations import Demonstration
-from grpo_lite.training.engine import Engine
-from grpo_lite.training.evaluation import Evaluator
+from grpo_lite.task import sft_data, tokenizer
+from grpo_lite.task.load import open_rubric, preflight
+from grpo_lite.task.scoring import ScoredGroup, Scorer
+from grpo_lite.task.sft_data import Demonstration
+from grpo_lite.training.checkpointing import restore, saved_timings, snapshot
+from grpo_lite.training.interrupts import Interrupted, Signals
 from grpo_lite.training.metrics import completion_lines
-from grpo_lite.training.preflight import open_rubric, preflight
-from grpo_lite.training.scoring import ScoredGroup, Scorer
-from grpo_lite.training.state import restore, saved_timings, snapshot
+from grpo_lite.training.recorder import Recorder
+from grpo_lite.training.trackers import require_trackers
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +167,7 @@ def open_session(
             log.warning("%s", warning)
         fingerprints = checked.dataset.fingerprints()
         if recipe.sft:
-            fingerprints["sft"] = demonstrations.fingerprint(checked.demonstrations)
+            fingerprints["sft"] = sft_data.fingerprint(checked.demonstrations)
         resuming.require_same_data(known, fingerprints)
         plan = plan_recipe(recipe, checked.config, hardware, world.size, _common_prefix(checked.dataset))
         watcher.planned(plan, hardware)
@@ -175,9 +177,7 @@ def open_session(
         world.on_main(lambda: _claim(stack, folder, recipe, resume))
         saved = world.on_main(lambda: resuming.find_checkpoint(folder, recipe))
         watcher.busy(f"Loading {recipe.model.name}")
-        engine, plan = loading.load_engine(
-            recipe, checked.prompter, hardware, plan, True, saved_timings(saved, hardware)
-        )
+        engine, plan = load.load_engine(recipe, checked.prompter, hardware, plan, True, saved_timings(saved, hardware))
         engine.world = world
         watcher.follow(engine.progress)
         if saved:
@@ -194,17 +194,17 @@ def open_session(
                 "reading": READING,
                 "template_in_rows": all(example.row.templated for example in checked.dataset.train),
                 "tools": checked.prompter.tools or [],
-                "own_tokenizer": tokenizing.has_own_tokenizer(recipe),
+                "own_tokenizer": tokenizer.has_own_tokenizer(recipe),
             }
-            info = info | {"date": checked.prompter.now.isoformat(), "model_files": model_files.describe(recipe, known)}
+            info = info | {"date": checked.prompter.now.isoformat(), "model_files": provenance.describe(recipe, known)}
             recorder = stack.enter_context(Recorder(folder, recipe, info, step, watcher))
             if info.get("own_tokenizer"):
-                tokenizing.keep_copy(folder, checked.prompter)
+                tokenizer.keep_copy(folder, checked.prompter)
         if step and any(criterion.worker for criterion in rubric.criteria):
             log.info("Your reward files are loaded afresh: whatever state they kept in memory starts again.")
         scorer, params = (
             Scorer(checked.prompter, rubric, world, checked.player, engine.progress),
-            loading.sampling_params(recipe, checked.prompter),
+            load.sampling_params(recipe, checked.prompter),
         )
         session = Session(
             recipe,

@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
+from grpo_lite.engine.forward_backward import Sample
+from grpo_lite.engine.optimizer import learning_rate
 from grpo_lite.objective import Objective, group_advantages, token_weights
 from grpo_lite.recipe.schema import Loss, Recipe
 from grpo_lite.run.watcher import Watcher
-from grpo_lite.training.cold_start import ColdStart
+from grpo_lite.task.scoring import ScoredGroup, reward_matrix
+from grpo_lite.task.task import roll_out
 from grpo_lite.training.metrics import Meter, step_metrics
-from grpo_lite.training.optimizer import learning_rate
-from grpo_lite.training.rolling import roll_out
-from grpo_lite.training.scoring import ScoredGroup, reward_matrix
 from grpo_lite.training.session import Session, open_session
-from grpo_lite.training.update import Sample
+from grpo_lite.training.sft import ColdStart
 
 
 def train(

@@ -22,7 +22,7 @@ import yaml
 import grpo_lite
 from grpo_lite import InputError, Recipe, RunError
 from grpo_lite.api import calls
-from grpo_lite.training import loading
+from grpo_lite.engine import load
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -46,7 +46,7 @@ def recipe_with(rows=None, **sections):
 @pytest.fixture
 def engines(monkeypatch):
     """A weak reference to each model that is loaded."""
-    loaded, start = [], loading.start_engine
+    loaded, start = [], load.start_engine
 
     def watched(*args, **kwargs):
         assert not any(earlier() for earlier in loaded), "two models at once"
@@ -54,7 +54,7 @@ def engines(monkeypatch):
         loaded.append(weakref.ref(engine.policy.model))
         return engine, plan
 
-    monkeypatch.setattr(loading, "start_engine", watched)
+    monkeypatch.setattr(load, "start_engine", watched)
     return loaded
 
 

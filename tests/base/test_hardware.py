@@ -16,6 +16,7 @@ from grpo_lite.base.choices import GB, RolloutPlan, UpdatePlan
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.base.nvidia import Card, build_to_install, list_cards
 from grpo_lite.doctor.shapes import config_like
+from grpo_lite.engine.forward_backward import accumulate
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.policy import assemble
 from grpo_lite.model.source import skeleton
@@ -24,7 +25,6 @@ from grpo_lite.planner.for_recipe import HEADROOM, plan_recipe
 from grpo_lite.planner.search import make_plan
 from grpo_lite.recipe import load_recipe, schema
 from grpo_lite.rollout.trajectory import SamplingParams
-from grpo_lite.training.update import accumulate
 
 CU126 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
 CU130 = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120"]

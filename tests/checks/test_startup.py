@@ -14,10 +14,10 @@ from grpo_lite.base.hardware import Hardware
 from grpo_lite.checks import timings, whole_model
 from grpo_lite.checks.compare import trial_adapter
 from grpo_lite.checks.float32 import in_float32
-from grpo_lite.model import block_attention, linear, mixers, own_layers
+from grpo_lite.engine import startup
+from grpo_lite.model import block_attention, fused_decoder, linear, mixers
 from grpo_lite.rollout import layers, weights
 from grpo_lite.rollout.trajectory import SamplingParams
-from grpo_lite.training import startup
 
 
 def crash(*_, **__):
@@ -68,7 +68,7 @@ FAULTS = {
         "own_layers",
     ),
     "the MLP's backward is wrong": (
-        own_layers._GatedDown,
+        fused_decoder._GatedDown,
         "backward",
         lambda f: staticmethod(lambda *args: tuple(halved(f)(*args))),
         "own_layers",

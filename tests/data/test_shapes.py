@@ -13,7 +13,7 @@ import pytest
 import tiny
 
 from grpo_lite import InputError, load_recipe
-from grpo_lite.training.preflight import open_rubric, preflight
+from grpo_lite.task.load import open_rubric, preflight
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -106,7 +106,7 @@ def test_numbers_and_bytes():
 
 
 def test_any_item_of_a_gold_list_counts(caplog):
-    from grpo_lite.rewards.criterion import Attempt
+    from grpo_lite.rewards.reward_function import Attempt
 
     def scores(name, texts, *sets):
         row = checked(name, *sets).splits.train[1][0]
@@ -359,7 +359,7 @@ def test_the_user_settles_what_a_gold_that_could_be_two_options_means():
     ],
 )
 def test_the_recipes_for_hub_data_read_a_row_of_its_shape(recipe, row, reply, model_dir):
-    from grpo_lite.rewards.criterion import Attempt
+    from grpo_lite.rewards.reward_function import Attempt
 
     source = f"{{path: {write('a.jsonl', row)}{', answer: solution' * (recipe == 'math')}}}"
     sets = [f"model.name={model_dir}", f"data.train={source}", "eval.limit=0", "rollout.max_new_tokens=8"]

@@ -10,13 +10,13 @@ import trl
 
 from grpo_lite import load_recipe
 from grpo_lite.base.choices import Choices, RolloutPlan, UpdatePlan
+from grpo_lite.engine import load
+from grpo_lite.engine.engine import Engine
+from grpo_lite.engine.optimizer import Optimizer
 from grpo_lite.rollout.scheduler import Scheduler
-from grpo_lite.training import loading
-from grpo_lite.training.engine import Engine
-from grpo_lite.training.optimizer import Optimizer
-from grpo_lite.training.preflight import open_rubric, preflight
-from grpo_lite.training.rolling import roll_out
-from grpo_lite.training.scoring import Scorer
+from grpo_lite.task.load import open_rubric, preflight
+from grpo_lite.task.scoring import Scorer
+from grpo_lite.task.task import roll_out
 
 TEMPLATES = Path(trl.__file__).with_name("chat_templates")
 TOOLS = '''
@@ -167,7 +167,7 @@ def play(engine, size, *sets, rows=1):
     with open_rubric(recipe) as rubric:
         checked = preflight(recipe, rubric)
         tiny.write("calls.txt", "")
-        examples, params = checked.dataset.train[:rows], loading.sampling_params(recipe, checked.prompter)
+        examples, params = checked.dataset.train[:rows], load.sampling_params(recipe, checked.prompter)
         rollout = roll_out(engine, checked.player, examples, dataclasses.replace(params, group_size=size), (0,))
         return Scorer(checked.prompter, rubric, engine.world, checked.player).score(
             examples, rollout.groups, 0

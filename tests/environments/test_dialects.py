@@ -8,7 +8,7 @@ from scripts import TEMPLATES
 from trl.chat_template_utils import add_response_schema
 
 from grpo_lite.data.prompts import Prompter
-from grpo_lite.environments.dialect import Dialect, call_message, with_tools
+from grpo_lite.environments.chat_format import Dialect, call_message, with_tools
 from grpo_lite.recipe.schema import Data
 
 ENDS = {"llama3_2": "<|eot_id|>", "gemma4": "<turn|>"}

@@ -13,15 +13,15 @@ from scripts import TEMPLATES, TOOLS, call, engine_of, follow, play
 
 from grpo_lite import RunError, load_recipe
 from grpo_lite.base.choices import RolloutPlan, UpdatePlan
+from grpo_lite.engine.forward_backward import accumulate
 from grpo_lite.objective import Objective
 from grpo_lite.recipe.schema import Loss
 from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.scheduler import Scheduler
 from grpo_lite.sandbox.choice import SANDBOXES
+from grpo_lite.task.load import open_rubric, preflight
 from grpo_lite.training.metrics import reward_metrics
-from grpo_lite.training.preflight import open_rubric, preflight
 from grpo_lite.training.trainer import weigh
-from grpo_lite.training.update import accumulate
 
 pytestmark = pytest.mark.usefixtures("project")
 

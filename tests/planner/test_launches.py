@@ -8,11 +8,11 @@ from benchmarks import cache, launches
 from benchmarks.count import fake_tensors, worst_samples
 from benchmarks.memory import recipe_plan, row_plan
 from grpo_lite.doctor.shapes import shape_config
+from grpo_lite.engine.forward_backward import accumulate, micro_batches
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.policy import assemble
 from grpo_lite.model.source import skeleton
 from grpo_lite.objective import Objective
-from grpo_lite.training.update import accumulate, micro_batches
 
 
 def count(layers, checkpointed, plan, samples):

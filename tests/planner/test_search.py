@@ -14,6 +14,7 @@ from grpo_lite import InputError
 from grpo_lite.base.choices import GB
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.doctor.shapes import SHAPES, shape_config
+from grpo_lite.engine.startup import start_engine
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.source import skeleton
 from grpo_lite.model.spec import read_spec
@@ -21,7 +22,6 @@ from grpo_lite.planner.estimate import Workload
 from grpo_lite.planner.search import make_plan
 from grpo_lite.recipe import builtin_recipes, load_recipe
 from grpo_lite.rollout.trajectory import SamplingParams
-from grpo_lite.training.startup import start_engine
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_a_run_keeps_to_its_cap_in_segments_and_to_its_plan_in_tensors(shape, sp
 
 @pytest.mark.slow
 def test_an_update_of_32000_tokens_keeps_to_the_smallest_plan(monkeypatch):
-    monkeypatch.setattr("grpo_lite.training.engine.Engine.sample", lambda *_: None)
+    monkeypatch.setattr("grpo_lite.engine.engine.Engine.sample", lambda *_: None)
     config = shape_config("1.5B", num_hidden_layers=2)
     work = Workload(read_spec(skeleton(config)), LoraSpec(), 2, True, 1, 2, 256, 32_000)
     plan = make_plan(work, make_plan(work, 0).peak + int(0.2 * GB))

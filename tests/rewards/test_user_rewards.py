@@ -14,7 +14,7 @@ import tiny
 
 from grpo_lite.data.rows import Row
 from grpo_lite.recipe.schema import Reward
-from grpo_lite.rewards.criterion import Attempt, RewardError
+from grpo_lite.rewards.reward_function import Attempt, RewardError
 from grpo_lite.rewards.rubric import Rubric
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -149,7 +149,7 @@ def test_a_failed_trial_lists_the_columns_and_says_when_there_is_no_answer(cli):
 
 def test_a_passing_failure_is_tried_again_after_longer_and_longer_waits(monkeypatch, caplog):
     waits = []
-    monkeypatch.setattr("grpo_lite.rewards.criterion.time", type("Clock", (), {"sleep": waits.append}))
+    monkeypatch.setattr("grpo_lite.rewards.reward_function.time", type("Clock", (), {"sleep": waits.append}))
     write("calls = []\ndef f(**_):\n    calls.append(1)\n    assert len(calls) == 3, '503'\n    return [1, 2]")
     with Rubric([Reward(name="user.py:f")], 8) as rubric:
         assert rubric.score(attempts("a", "b"), 2, 0).totals == [1, 2] and waits == [0.01, 0.02]

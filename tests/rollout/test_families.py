@@ -12,8 +12,8 @@ from grpo_lite.doctor.shapes import shape_config
 from grpo_lite.model.source import skeleton
 from grpo_lite.model.spec import read_spec
 from grpo_lite.rollout.cache import PAGE, layout_of, slab_bytes_for
-from grpo_lite.rollout.choose import choose
 from grpo_lite.rollout.sampler import Sampler
+from grpo_lite.rollout.sampling import choose
 from grpo_lite.rollout.trajectory import SamplingParams
 
 HYBRIDS = ["qwen3_5_text", "lfm2"]

@@ -24,7 +24,7 @@ from grpo_lite.base.hardware import Hardware
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.policy import assemble
 from grpo_lite.rollout.cache import PagedCache
-from grpo_lite.rollout.choose import choose
+from grpo_lite.rollout.sampling import choose
 from grpo_lite.rollout.trajectory import Request, SamplingParams
 from grpo_lite.rollout.weights import DecodingWeights
 

@@ -14,9 +14,9 @@ import tiny
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.cli import app
+from grpo_lite.engine.engine import Engine
+from grpo_lite.inference.evaluator import Evaluator
 from grpo_lite.run import files
-from grpo_lite.training.engine import Engine
-from grpo_lite.training.evaluation import Evaluator
 
 LAST_STEP, WEIGHTS = 8, "adapter_model.safetensors"
 SETTINGS = [

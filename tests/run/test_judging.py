@@ -8,10 +8,10 @@ import pytest
 import tiny
 
 from grpo_lite.data.prompts import Prompter
+from grpo_lite.report.verdict import verdict
+from grpo_lite.report.warning_signs import all_findings
 from grpo_lite.rollout import decoder
-from grpo_lite.run import gain
-from grpo_lite.run.health import all_findings
-from grpo_lite.run.verdict import verdict
+from grpo_lite.run import results
 
 
 @pytest.mark.parametrize("rows", [20, 100, 400])
@@ -20,7 +20,7 @@ def test_the_accuracy_interval_covers_the_truth(rows, gained, lost):
     rng, covered = random.Random(0), 0
     for _ in range(2000):
         pairs = rng.choices([(0, 1), (1, 0), (1, 1)], [gained, lost, 1 - gained - lost], k=rows)
-        low, high = gain.paired_accuracy_interval(*zip(*pairs))
+        low, high = results.paired_accuracy_interval(*zip(*pairs))
         covered += low <= gained - lost <= high
     assert covered / 2000 >= 0.925
     assert covered / 2000 <= 0.975 or rows * (gained + lost) < 20  # with few changed rows it is cautious
@@ -31,7 +31,7 @@ def test_the_reward_interval_covers_the_truth(rows):
     rng, covered = random.Random(0), 0
     for _ in range(2000):
         before = [rng.uniform(0, 10) for _ in range(rows)]
-        low, high = gain.paired_mean_interval(before, [value + rng.gauss(0.3, 1) for value in before])
+        low, high = results.paired_mean_interval(before, [value + rng.gauss(0.3, 1) for value in before])
         covered += low <= 0.3 <= high
     assert 0.93 <= covered / 2000 <= 0.97
 
@@ -46,7 +46,7 @@ def test_the_verdict_in_plain_words(before, after, strict, words):
         rows = {"accuracy": lenient, "strict_accuracy": exact, "reward": lenient, "truncated": [0.0] * 100}
         return {"step": step, "judged_by": "numeric_answer", "rows": rows}
 
-    assert words in verdict(gain.compare([evaluation(0, before, 0), evaluation(9, after, strict)]))
+    assert words in verdict(results.compare([evaluation(0, before, 0), evaluation(9, after, strict)]))
 
 
 def test_lenient_strict_pass_at_k_and_majority(cli, project, monkeypatch):
@@ -54,7 +54,7 @@ def test_lenient_strict_pass_at_k_and_majority(cli, project, monkeypatch):
     greedy = ["#### 1", "so 2", "3", "no"]
     sampled = ["1", "1.0", "5", "2", "7", "7", "3", "8", "none", "9", "9", "9"]
     replies = iter(greedy + sampled)
-    monkeypatch.setattr("grpo_lite.training.preflight.try_rewards", lambda *_: [])
+    monkeypatch.setattr("grpo_lite.task.load.try_rewards", lambda *_: [])
     monkeypatch.setattr(Prompter, "decode", lambda *_: next(replies))
     scores = json.loads(cli("eval", "recipe.yaml", "--json", "--samples", 3, sets=["data.eval=held.csv"]).out)
     expected = {

@@ -14,10 +14,10 @@ from pathlib import Path
 import pytest
 import tiny
 
+from grpo_lite.engine.engine import Engine
 from grpo_lite.export import exporting
-from grpo_lite.run import files, gain, saved
-from grpo_lite.training import tokenizing
-from grpo_lite.training.engine import Engine
+from grpo_lite.run import adapters, files, results
+from grpo_lite.task import tokenizer
 
 pytestmark = [
     pytest.mark.usefixtures("project"),
@@ -166,7 +166,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(cli, train, monk
             return datetime.datetime.now() - datetime.timedelta(days=40)
 
     with monkeypatch.context() as patch:
-        patch.setattr(tokenizing, "datetime", LongAgo)
+        patch.setattr(tokenizer, "datetime", LongAgo)
         train("model.name=dated", out="whole")
         train("model.name=dated", "train.steps=2")
     if not stored_date:
@@ -194,7 +194,7 @@ def test_what_a_warning_advises_may_change_and_before_stays_comparable(cli, trai
         "completions/mean_length"
     ] > 8
     result, fresh = (json.loads(tiny.read(f"{run}/eval.json")) for run in ("run", "fresh"))
-    assert result["before"] == fresh["before"] != gain.means(tiny.lines("run/evaluations.jsonl")[0]) and [
+    assert result["before"] == fresh["before"] != results.means(tiny.lines("run/evaluations.jsonl")[0]) and [
         x["step"] for x in result["history"]
     ] == [0, 4]
     cli("export", "run", "--out", "out")
@@ -221,7 +221,7 @@ def test_a_checkpoint_may_be_pruned_under_its_reader(cli, finished_run, monkeypa
     finished_run()
     shutil.move("run/checkpoints/step-000004", "next")
     tiny.write("run/run.json", json.dumps(json.loads(tiny.read("run/run.json")) | {"finished": False}))
-    owner, name = (saved, "digest") if when == "while it is copied" else (tokenizing, "Prompter")
+    owner, name = (adapters, "digest") if when == "while it is copied" else (tokenizer, "Prompter")
     original = getattr(owner, name)
 
     def the_trainer_goes_on(*args):

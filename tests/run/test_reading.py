@@ -13,8 +13,8 @@ import tiny
 
 import grpo_lite
 from grpo_lite.display import training
+from grpo_lite.inference.generate import Answerer
 from grpo_lite.rollout.decoder import Decoder
-from grpo_lite.training.answering import Answerer
 
 pytestmark = pytest.mark.usefixtures("project")
 

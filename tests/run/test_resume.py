@@ -12,9 +12,9 @@ import safetensors
 import tiny
 import torch
 
+from grpo_lite.engine.engine import Engine
 from grpo_lite.run import checkpoints
 from grpo_lite.run.folder import FORMAT, RunFolder
-from grpo_lite.training.engine import Engine
 
 pytestmark = pytest.mark.usefixtures("project")
 

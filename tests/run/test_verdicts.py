@@ -11,9 +11,9 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
-from grpo_lite.run import gain
-from grpo_lite.run.verdict import verdict
-from grpo_lite.training.evaluation import Evaluator
+from grpo_lite.inference.evaluator import Evaluator
+from grpo_lite.report.verdict import verdict
+from grpo_lite.run import results
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -126,9 +126,9 @@ def evaluation(step, **parts):
 
 def test_a_total_that_lacks_a_part_pairs_only_with_one_that_lacks_the_same():
     maths, code = [1.0, None] * 10, [None, 1.0] * 10  # each reward serves its own kind of row
-    same = gain.compare([evaluation(0, maths=maths, code=code), evaluation(5, maths=maths, code=code)])
+    same = results.compare([evaluation(0, maths=maths, code=code), evaluation(5, maths=maths, code=code)])
     assert (same["unscored"], same["gain"]["reward"]) == (0, 0)
-    lacking = gain.compare(
+    lacking = results.compare(
         [evaluation(0, a=[1.0] * 20, b=[None] * 2 + [1.0] * 18), evaluation(5, a=[1.0] * 20, b=[1.0] * 20)]
     )
     assert (lacking["unscored"], lacking["before"]["reward"], lacking["gain"]["reward"]) == (2, 2, 0)
@@ -139,11 +139,11 @@ def test_a_total_that_lacks_a_part_pairs_only_with_one_that_lacks_the_same():
 def test_a_few_changed_rows_are_never_clear_of_noise(rows, gained, clear, varied):
     before = [at / 1000 if varied else 0.0 for at in range(rows)]
     after = [value + (at < gained) for at, value in enumerate(before)]
-    assert ("clear of noise" in verdict(gain.compare([evaluation(0, f=before), evaluation(5, f=after)]))) == clear
+    assert ("clear of noise" in verdict(results.compare([evaluation(0, f=before), evaluation(5, f=after)]))) == clear
 
 
 def test_without_its_first_evaluation_a_run_has_no_comparison():
-    assert gain.comparison([evaluation(5, f=[0.0] * 9), evaluation(9, f=[1.0] * 9)]) is None
+    assert results.comparison([evaluation(5, f=[0.0] * 9), evaluation(9, f=[1.0] * 9)]) is None
 
 
 OWN = """
@@ -286,7 +286,7 @@ def test_a_reward_that_changes_unseen_between_resumes_is_no_gain(cli, train, mon
     train(*sets, "train.steps=1")
     tiny.write("helper.py", "BONUS = 10") if through == "an imported file" else monkeypatch.setenv("BONUS", "10")
     assert "+0.000" in train(*sets, "train.steps=2", resume=True).out
-    first, second = (gain.comparison(tiny.lines("run/evaluations.jsonl"), step) for step in (1, 2))
+    first, second = (results.comparison(tiny.lines("run/evaluations.jsonl"), step) for step in (1, 2))
     assert first["gain"]["reward"] == second["gain"]["reward"] == 0
     assert second["after"]["reward"] == pytest.approx(first["after"]["reward"] + 10)
 

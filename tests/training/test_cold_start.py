@@ -9,10 +9,10 @@ import torch
 
 from grpo_lite import InputError, load_recipe
 from grpo_lite.base.choices import Choices, RolloutPlan, UpdatePlan
-from grpo_lite.training import cold_start
-from grpo_lite.training.engine import Engine
-from grpo_lite.training.optimizer import Optimizer
-from grpo_lite.training.preflight import open_rubric, preflight
+from grpo_lite.engine.engine import Engine
+from grpo_lite.engine.optimizer import Optimizer
+from grpo_lite.task.load import open_rubric, preflight
+from grpo_lite.training import sft
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -45,7 +45,7 @@ def test_the_loss_and_gradient_are_stock_pefts_on_the_assistants_turns():
     gradient = torch.cat([tiny.trainable(stock)[key].grad.flatten() for key in policy.adapter.trained])
     for update in (UpdatePlan(1000, 64, 0), UpdatePlan(0, 3, 2)):
         engine = Engine(policy, Choices(plan, plan, update), Optimizer(policy.adapter, 0, 1))
-        loss, _ = cold_start.supervised_step(engine, demonstrations, rate=None)
+        loss, _ = sft.supervised_step(engine, demonstrations, rate=None)
         assert loss == pytest.approx(expected.item(), rel=1e-4)
         assert (policy.adapter.grad - gradient).norm() < 2e-4 * gradient.norm()
 
@@ -68,9 +68,9 @@ def test_its_result_is_the_reference_it_resumes_and_the_three_stages_are_shown_a
     assert "<th>Base</th><th>After SFT</th><th>After GRPO</th>" in tiny.read("whole/report.html")
     assert json.loads(cli("eval", "whole", "--json").out)["before"] == reinforced["before"]
 
-    step, count = cold_start.supervised_step, iter(range(1, 99))
+    step, count = sft.supervised_step, iter(range(1, 99))
     monkeypatch.setattr(
-        cold_start, "supervised_step", lambda *x: (next(count) == 2 and signal.raise_signal(signal.SIGINT), step(*x))[1]
+        sft, "supervised_step", lambda *x: (next(count) == 2 and signal.raise_signal(signal.SIGINT), step(*x))[1]
     )
     assert "SFT step 2 is saved" in cli("train", "recipe.yaml", "--out", "run", sets=sets, status=130).err
     for steps in (0, 1, 2):

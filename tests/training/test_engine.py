@@ -11,15 +11,15 @@ import torch
 from benchmarks.count import LiveBytes, worst_requests, worst_samples
 from grpo_lite import RunError
 from grpo_lite.base.choices import GB, Choices, RolloutPlan, UpdatePlan
+from grpo_lite.engine import engine, forward_backward
+from grpo_lite.engine.engine import Engine
+from grpo_lite.engine.forward_backward import Sample, accumulate
+from grpo_lite.engine.optimizer import Optimizer
 from grpo_lite.objective import Objective
 from grpo_lite.planner.shrinking import smaller_rollout
 from grpo_lite.rollout import weights
 from grpo_lite.rollout.sampler import Sampler
 from grpo_lite.rollout.trajectory import SamplingParams
-from grpo_lite.training import engine, update
-from grpo_lite.training.engine import Engine
-from grpo_lite.training.optimizer import Optimizer
-from grpo_lite.training.update import Sample, accumulate
 
 ROOMY = Choices(RolloutPlan(12, 3, 100, GB // 8), RolloutPlan(4, 4, 100, 0), UpdatePlan(60, 64, 0))
 
@@ -75,7 +75,7 @@ def test_running_out_of_memory_gives_the_same_update(monkeypatch, caplog):
     calm, troubled = make_engine(), make_engine(choices=dataclasses.replace(ROOMY, host_optimizer=True))
     expected = take_step(calm)
     monkeypatch.setattr(Sampler, "sample", failing(Sampler.sample, {1, 2, 3, 4}))
-    monkeypatch.setattr(update, "_backward", failing(update._backward, {2, 4}))
+    monkeypatch.setattr(forward_backward, "_backward", failing(forward_backward._backward, {2, 4}))
     torch.testing.assert_close(take_step(troubled), expected, rtol=1e-3, atol=1e-6)
     assert (troubled.policy.adapter.weights - calm.policy.adapter.weights).norm() < 1e-3
     assert troubled.choices.rollout.width == 6 and troubled.choices.update == UpdatePlan(0, 32, 2)
@@ -99,7 +99,7 @@ def test_the_rehearsal_meets_the_worst_case_first(monkeypatch):
     made, sizes = make_engine(), []
     before = made.policy.adapter.weights.clone()
     made.policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
-    monkeypatch.setattr(update, "_backward", failing(update._backward, {1}))
+    monkeypatch.setattr(forward_backward, "_backward", failing(forward_backward._backward, {1}))
     made.rehearse(11, 7)
     assert sizes == [59, 59] and made.choices.update.checkpointed_layers == 2
     assert made.policy.adapter.weights.equal(before)
@@ -154,7 +154,7 @@ def test_clipped_adamw_equals_torchs():
 def test_a_kept_slab_is_the_first_to_go_when_the_update_runs_out_of_memory(monkeypatch):
     made = make_engine(choices=dataclasses.replace(ROOMY, rollout=dataclasses.replace(ROOMY.rollout, keep=True)))
     made.sampler.kept = object()
-    monkeypatch.setattr(update, "_backward", failing(update._backward, {1}))
+    monkeypatch.setattr(forward_backward, "_backward", failing(forward_backward._backward, {1}))
     made.gradient(worst_samples(1, 2, 5, 5), Objective(), 1.0)
     assert made.sampler.kept is None and made.choices == ROOMY
 

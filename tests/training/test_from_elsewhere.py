@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 
 from grpo_lite import load_recipe
 from grpo_lite.base.choices import UpdatePlan
+from grpo_lite.engine import load
 from grpo_lite.model.source import skeleton
 from grpo_lite.model.spec import read_spec
-from grpo_lite.training import loading
-from grpo_lite.training.preflight import read_model_files
+from grpo_lite.task.load import read_model_files
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -37,7 +37,7 @@ def save_adapter(model, **options):
 
 def loaded(*sets):
     recipe = load_recipe("recipe.yaml", [*QUICK, *sets])
-    return loading.load_for_inference(recipe, *read_model_files(recipe)).policy
+    return load.load_for_inference(recipe, *read_model_files(recipe)).policy
 
 
 @torch.no_grad()
@@ -181,13 +181,13 @@ def test_a_template_file_its_variables_stop_texts_and_min_p_reach_every_command(
         "rollout.max_new_tokens=30",
         "eval.limit=3",
     ]
-    asked, sample = [], loading.Engine.sample
+    asked, sample = [], load.Engine.sample
 
     def spy(self, requests, params, *rest):
         asked.extend((tiny.tokenizer().decode(list(request.prompt)), params) for request in requests)
         return sample(self, requests, params, *rest)
 
-    monkeypatch.setattr(loading.Engine, "sample", spy)
+    monkeypatch.setattr(load.Engine, "sample", spy)
     for command in (
         ["check", "recipe.yaml", "--sample", 1],
         ["train", "recipe.yaml", "--out", "run"],

@@ -10,10 +10,10 @@ from test_update import BETA, PLANS, TEMPERATURE, make_samples, naive
 
 import grpo_lite
 from grpo_lite.base.choices import RolloutPlan
+from grpo_lite.engine.forward_backward import accumulate
 from grpo_lite.objective import Objective
 from grpo_lite.rollout.sampler import Sampler
 from grpo_lite.rollout.trajectory import Request, SamplingParams
-from grpo_lite.training.update import accumulate
 
 pytestmark = pytest.mark.gpu
 

@@ -13,7 +13,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 import grpo_lite
 from grpo_lite.recipe import builtin_recipes
-from grpo_lite.run.health import mean
+from grpo_lite.report.warning_signs import mean
 
 pytestmark = pytest.mark.usefixtures("project")
 

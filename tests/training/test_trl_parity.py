@@ -5,12 +5,12 @@ import tiny
 import torch
 
 from grpo_lite.base.choices import UpdatePlan
+from grpo_lite.engine.forward_backward import SUMS, accumulate
 from grpo_lite.objective import Objective
 from grpo_lite.recipe.schema import Loss
 from grpo_lite.rollout.trajectory import Group, Trajectory
-from grpo_lite.training.scoring import ScoredGroup
+from grpo_lite.task.scoring import ScoredGroup
 from grpo_lite.training.trainer import weigh
-from grpo_lite.training.update import SUMS, accumulate
 
 trl = pytest.importorskip("trl")
 

@@ -7,11 +7,11 @@ import tiny
 import torch
 
 from grpo_lite.base.choices import UpdatePlan
-from grpo_lite.model import block_attention, linear, own_layers
+from grpo_lite.engine.forward_backward import Sample, accumulate, micro_batches
+from grpo_lite.model import block_attention, fused_decoder, linear
 from grpo_lite.model.packing import pack_groups
 from grpo_lite.objective import Objective
 from grpo_lite.rollout.trajectory import Trajectory
-from grpo_lite.training.update import Sample, accumulate, micro_batches
 
 TEMPERATURE, BETA = 0.7, 0.3
 PLANS = [
@@ -90,7 +90,7 @@ def test_shared_prompt_gradient_equals_naive(family):
 @pytest.mark.falls_back
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_wrong_layers_of_ours_give_way_to_the_stock_ones(family, monkeypatch, caplog):
-    monkeypatch.setattr(own_layers, "silu", lambda x, inplace=False: x.tanh())
+    monkeypatch.setattr(fused_decoder, "silu", lambda x, inplace=False: x.tanh())
     base = tiny.model(family)
     policy = tiny.policy(base)
     assert policy.paths.shared_prompts and not policy.paths.own_layers and "stock layers" in caplog.text

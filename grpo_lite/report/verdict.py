@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from grpo_lite.run.gain import has_accuracy
+from grpo_lite.run.results import has_accuracy
 
 MIN_CHANGED = 6  # rows. Five that all move the same way do so by chance one time in 16.
 

@@ -6,14 +6,14 @@ from typing import Any
 from grpo_lite.base.hardware import Hardware, pick_hardware
 from grpo_lite.checks.timings import Timings
 from grpo_lite.data.prompts import Prompter
+from grpo_lite.engine.engine import Engine
+from grpo_lite.engine.startup import Start, start_engine
 from grpo_lite.model.adapter_files import read_tensors
 from grpo_lite.model.files import read_model
 from grpo_lite.planner.for_recipe import plan_recipe
 from grpo_lite.planner.plan import Plan
 from grpo_lite.recipe.schema import Recipe
 from grpo_lite.rollout.trajectory import SamplingParams
-from grpo_lite.training.engine import Engine
-from grpo_lite.training.startup import Start, start_engine
 
 _PROBE = "Mia counted 12 red boats and 7 blue boats in the harbour, so she wrote down that there were nineteen in all"
 

@@ -7,11 +7,11 @@ from torch import Tensor
 from grpo_lite.base.choices import RolloutPlan, UpdatePlan
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.checks.timings import Timings
+from grpo_lite.engine.engine import Engine
+from grpo_lite.engine.optimizer import LossScale
 from grpo_lite.planner.plan import Plan
 from grpo_lite.recipe import Recipe
 from grpo_lite.run.checkpoints import Checkpoint
-from grpo_lite.training.engine import Engine
-from grpo_lite.training.optimizer import LossScale
 
 
 def _flat_tensors(engine: Engine) -> dict[str, Tensor]:

@@ -5,9 +5,9 @@ from typing import Any
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.recipe import Recipe
-from grpo_lite.run import changes, checkpoints, model_files
+from grpo_lite.run import checkpoints, provenance, recipe_changes
 from grpo_lite.run.folder import METRICS, RunFolder, pinned
-from grpo_lite.run.moved import require_paths
+from grpo_lite.run.moved_paths import require_paths
 
 log = logging.getLogger(__name__)
 
@@ -26,16 +26,16 @@ def admit(folder: RunFolder, recipe: Recipe, resume: bool, locked: bool = False)
     require_paths(recipe, folder.path)
     if earlier := earlier_recipe(folder):
         asked = recipe if recipe.model.revision else pinned(recipe, info)
-        if found := changes.forbidden(earlier, asked, list(info.get("model_files", ()))):
+        if found := recipe_changes.forbidden(earlier, asked, list(info.get("model_files", ()))):
             raise InputError(
                 f"Cannot resume {folder.path} with this recipe: {'; '.join(found)}. Change that back, or start a new "
                 "run (model.adapter may name one of this run's checkpoints)."
             )
     elif locked:
         log.warning("%s has lost its recipe, so this one cannot be compared with it.", folder.path)
-    for key in () if locked else model_files.PATTERNS:
-        if problem := model_files.difference(recipe, folder, key):
-            raise InputError(f"Cannot resume. {problem}. {model_files.remedy(key)}")
+    for key in () if locked else provenance.PATTERNS:
+        if problem := provenance.difference(recipe, folder, key):
+            raise InputError(f"Cannot resume. {problem}. {provenance.remedy(key)}")
     return info
 
 

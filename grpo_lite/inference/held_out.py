@@ -7,7 +7,7 @@ from grpo_lite.data.dataset import Example, fingerprint, unseen_examples
 from grpo_lite.recipe import Recipe
 from grpo_lite.run import trained_rows
 from grpo_lite.run.folder import RunFolder
-from grpo_lite.training.preflight import Checked, open_rubric, preflight
+from grpo_lite.task.load import Checked, open_rubric, preflight
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 
-from grpo_lite.rewards.criterion import Attempt, Criterion, Score
+from grpo_lite.rewards.reward_function import Attempt, Criterion, Score
 
 Result = tuple[list[Score], dict[str, float]]
 

@@ -11,9 +11,9 @@ from grpo_lite.base.distributed import World
 from grpo_lite.base.progress import Progress
 from grpo_lite.data.dataset import Example
 from grpo_lite.data.prompts import Prompter
-from grpo_lite.environments.play import Player, with_text_added
+from grpo_lite.environments.episode_runner import Player, with_text_added
 from grpo_lite.objective import flat_groups, group_advantages
-from grpo_lite.rewards.criterion import Attempt, Score
+from grpo_lite.rewards.reward_function import Attempt, Score
 from grpo_lite.rewards.rubric import Rubric
 from grpo_lite.rollout.trajectory import Group
 

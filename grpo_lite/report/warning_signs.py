@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from grpo_lite.rewards.catalogue import BUILTINS
-from grpo_lite.run.gain import comparison, has_accuracy
+from grpo_lite.run.results import comparison, has_accuracy
 
 WINDOW = 10
 

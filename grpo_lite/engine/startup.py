@@ -12,14 +12,14 @@ from grpo_lite.base.fallbacks import fall_back
 from grpo_lite.base.hardware import Hardware, is_out_of_memory
 from grpo_lite.checks.startup import verify
 from grpo_lite.checks.timings import Timings, describe, faster_paths, time_paths
+from grpo_lite.engine.engine import Engine
+from grpo_lite.engine.optimizer import Optimizer
 from grpo_lite.model.packing import Tokens
 from grpo_lite.model.policy import Policy, assemble
 from grpo_lite.planner.advice import require_fit
 from grpo_lite.planner.plan import Plan
 from grpo_lite.planner.search import make_plan
 from grpo_lite.rollout.trajectory import SamplingParams
-from grpo_lite.training.engine import Engine
-from grpo_lite.training.optimizer import Optimizer
 
 log = logging.getLogger(__name__)
 

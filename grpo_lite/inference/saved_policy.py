@@ -9,20 +9,21 @@ from typing import Any
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.data.dataset import Example
+from grpo_lite.engine import load
+from grpo_lite.inference.evaluator import Evaluator
+from grpo_lite.inference.held_out import held_out_rows
 from grpo_lite.model.adapter import Adapter
 from grpo_lite.model.adapter_files import read_lora_spec, read_tensors
 from grpo_lite.recipe import Recipe
 from grpo_lite.rewards.rubric import Rubric
-from grpo_lite.run import gain, model_files
+from grpo_lite.run import provenance
+from grpo_lite.run import results as gain
+from grpo_lite.run.adapters import copy_of_adapter
 from grpo_lite.run.folder import RunFolder
-from grpo_lite.run.moved import require_paths
-from grpo_lite.run.saved import copy_of_adapter
+from grpo_lite.run.moved_paths import require_paths
 from grpo_lite.run.watcher import Watcher
-from grpo_lite.training import loading
-from grpo_lite.training.evaluation import Evaluator
-from grpo_lite.training.held_out import held_out_rows
-from grpo_lite.training.preflight import Checked, open_rubric, preflight
-from grpo_lite.training.scoring import Scorer
+from grpo_lite.task.load import Checked, open_rubric, preflight
+from grpo_lite.task.scoring import Scorer
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +45,10 @@ class SavedPolicy:
         if not self.run:
             return
         require_paths(self.recipe, self.run.path, [key])
-        if problem := model_files.difference(self.recipe, self.run, key):
+        if problem := provenance.difference(self.recipe, self.run, key):
             field = key.removeprefix("model.")
             if getattr(self.recipe.model, field) == getattr(self.run.recorded_recipe().model, field):
-                raise InputError(f"{problem}. {model_files.remedy(key)}")
+                raise InputError(f"{problem}. {provenance.remedy(key)}")
             log.warning("%s. What follows is not about the model as it was trained.", problem)
 
 
@@ -66,7 +67,7 @@ def evaluate_saved_policy(saved: SavedPolicy, watcher: Watcher) -> dict[str, Any
     if run and saved.adapter:
         require_paths(recipe, run.path)
         read_lora_spec(saved.adapter)
-    for key in model_files.PATTERNS:
+    for key in provenance.PATTERNS:
         saved.require_original(key)
     with open_rubric(recipe) as rubric:
         checked = preflight(recipe, rubric, run=run)
@@ -91,7 +92,7 @@ def _evaluate(
     saved: SavedPolicy, checked: Checked, rubric: Rubric, rows: Sequence[Example], watcher: Watcher
 ) -> list[gain.Evaluation]:
     """Before, and for a run after. The trained adapter brings its own rank and scale, whatever the recipe says."""
-    engine = loading.load_for_inference(saved.trained, checked.config, checked.prompter)
+    engine = load.load_for_inference(saved.trained, checked.config, checked.prompter)
     watcher.follow(engine.progress)
     scorer = Scorer(checked.prompter, rubric, engine.world, checked.player, engine.progress)
     evaluator = Evaluator(engine, scorer, rows, saved.recipe)

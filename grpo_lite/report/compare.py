@@ -12,9 +12,9 @@ from typing import Any
 from grpo_lite.base.errors import InputError
 from grpo_lite.recipe.sharing import HIDDEN, shareable
 from grpo_lite.recipe.values import flatten
-from grpo_lite.run import gain
+from grpo_lite.report.verdict import MIN_CHANGED
+from grpo_lite.run import results
 from grpo_lite.run.folder import EVALUATIONS, METRICS, RunFolder
-from grpo_lite.run.verdict import MIN_CHANGED
 
 CURVES = {
     "Reward": "reward",
@@ -58,11 +58,13 @@ def _settings(runs: Sequence[RunFolder]) -> dict[str, list[Any]]:
 
 def _curves(run: RunFolder) -> dict[str, list[dict[str, Any]]]:
     lines = [{name: line.get(name) for name in ("step", *CURVES.values())} for line in run.entries(METRICS)]
-    held_out = [{"step": x["step"], gain.deciding(x): gain.headline(x)} for x in gain.comparable(run.read(EVALUATIONS))]
+    held_out = [
+        {"step": x["step"], results.deciding(x): results.headline(x)} for x in results.comparable(run.read(EVALUATIONS))
+    ]
     return {"training": lines, "held_out": held_out}
 
 
-def _row_keys(evaluation: gain.Evaluation) -> list[Hashable]:
+def _row_keys(evaluation: results.Evaluation) -> list[Hashable]:
     """The same for a row wherever it stands. Copies of one are told apart by their order."""
     seen: Counter[Hashable] = Counter()
     keys: list[Hashable] = []
@@ -79,12 +81,14 @@ def _held_out(runs: Sequence[RunFolder], names: Sequence[str]) -> dict[str, Any]
     logs = [run.read(EVALUATIONS) for run in runs]
     if lacking := [name for name, log in zip(names, logs) if not log]:
         return refusal(f"{lacking[0]} has no evaluation")
-    last = [gain.comparable(log)[-1] for log in logs]
-    measure, gradings = gain.deciding(last[0]), {x["grading"] for x in last if "grading" in x}
+    last = [results.comparable(log)[-1] for log in logs]
+    measure, gradings = results.deciding(last[0]), {x["grading"] for x in last if "grading" in x}
     rewards = {
         str([(x.name.rpartition(":")[2], x.weight, x.args) for x in run.recorded_recipe().rewards]) for run in runs
     }
-    if any(gain.deciding(x) != measure for x in last) or (measure == "reward" and max(len(gradings), len(rewards)) > 1):
+    if any(results.deciding(x) != measure for x in last) or (
+        measure == "reward" and max(len(gradings), len(rewards)) > 1
+    ):
         return refusal("the runs are scored by different rewards. Train them with the same eval.metric")
     keys: list[Sequence[Hashable]]
     if all("ids" in x for x in last):
@@ -99,7 +103,7 @@ def _held_out(runs: Sequence[RunFolder], names: Sequence[str]) -> dict[str, Any]
     scored = [key for key in common if all(other[key] is not None for other in scores)]
     if not common:
         return refusal("no row was held out by all of these runs. Give them the same data.eval")
-    if len(common) - len(scored) > gain.MAX_UNSCORED * len(common):
+    if len(common) - len(scored) > results.MAX_UNSCORED * len(common):
         return refusal(f"{len(common) - len(scored)} of the {len(common)} common rows were not scored in every run")
 
     notes = ["An interval covers the choice of rows, and not the luck of a run: compare seeds to see that."]
@@ -120,7 +124,7 @@ def _held_out(runs: Sequence[RunFolder], names: Sequence[str]) -> dict[str, Any]
 
 
 def _difference(first: Sequence[float], other: Sequence[float], measure: str) -> dict[str, Any]:
-    interval = (gain.paired_accuracy_interval if measure == "accuracy" else gain.reward_interval)(first, other)
+    interval = (results.paired_accuracy_interval if measure == "accuracy" else results.reward_interval)(first, other)
     low, high = interval or (None, None)
     changed = sum(abs(a - b) > 1e-12 for a, b in zip(first, other))
     return {

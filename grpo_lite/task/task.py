@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from grpo_lite.data.dataset import Example
-from grpo_lite.environments.play import Player
+from grpo_lite.engine.engine import Engine, Phase
+from grpo_lite.environments.episode_runner import Player
 from grpo_lite.rollout.trajectory import Group, Rollout, SamplingParams
-from grpo_lite.training.engine import Engine, Phase
 
 
 def roll_out(

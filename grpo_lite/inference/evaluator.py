@@ -12,18 +12,18 @@ from typing import Any
 
 from grpo_lite.base.functions import Function
 from grpo_lite.data.dataset import Example
+from grpo_lite.engine.engine import Engine, Phase
+from grpo_lite.engine.load import sampling_params
 from grpo_lite.recipe.schema import Recipe
 from grpo_lite.recipe.values import file_of
 from grpo_lite.rewards.catalogue import options
-from grpo_lite.rewards.criterion import Criterion, Score
+from grpo_lite.rewards.reward_function import Criterion, Score
 from grpo_lite.rewards.rubric import Rubric
 from grpo_lite.rewards.trial import is_full
 from grpo_lite.run.files import digest
-from grpo_lite.run.gain import Evaluation
-from grpo_lite.training.engine import Engine, Phase
-from grpo_lite.training.loading import sampling_params
-from grpo_lite.training.rolling import roll_out
-from grpo_lite.training.scoring import ScoredGroup, Scorer
+from grpo_lite.run.results import Evaluation
+from grpo_lite.task.scoring import ScoredGroup, Scorer
+from grpo_lite.task.task import roll_out
 
 log = logging.getLogger(__name__)
 

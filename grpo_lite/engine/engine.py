@@ -14,6 +14,8 @@ from grpo_lite.base.errors import RunError
 from grpo_lite.base.fallbacks import fall_back
 from grpo_lite.base.hardware import is_out_of_memory
 from grpo_lite.checks.timings import Timings
+from grpo_lite.engine.forward_backward import SUMS, Sample, accumulate
+from grpo_lite.engine.optimizer import LossScale, Optimizer
 from grpo_lite.model.packing import Tokens
 from grpo_lite.model.policy import Policy
 from grpo_lite.objective import Objective
@@ -21,8 +23,6 @@ from grpo_lite.planner.shrinking import smaller_rollout, smaller_update
 from grpo_lite.rollout.sampler import Sampler
 from grpo_lite.rollout.trajectory import Group, Request, Rollout, SamplingParams, Trajectory
 from grpo_lite.rollout.turns import Turns
-from grpo_lite.training.optimizer import LossScale, Optimizer
-from grpo_lite.training.update import SUMS, Sample, accumulate
 
 log = logging.getLogger(__name__)
 

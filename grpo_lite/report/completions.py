@@ -10,11 +10,11 @@ from typing import Any
 from grpo_lite.base.errors import InputError, suggest
 from grpo_lite.data.messages import transcript
 from grpo_lite.recipe import Recipe
+from grpo_lite.report.warning_signs import reward_labels
 from grpo_lite.rewards.catalogue import BUILTINS
 from grpo_lite.rewards.trial import is_full
-from grpo_lite.run import gain
+from grpo_lite.run import results
 from grpo_lite.run.folder import COMPLETIONS, EVALUATIONS, METRICS, RunFolder
-from grpo_lite.run.health import reward_labels
 
 VIEWS = ("best", "worst", "group", "unsolved", "fixed", "broken")
 
@@ -151,7 +151,7 @@ def _unsolved(
     return {"rule": rule, "prompts": len(matching), "count": len(never), "rows": rows}
 
 
-def held_out_pairs(evaluations: Sequence[gain.Evaluation]) -> list[dict[str, Any]]:
+def held_out_pairs(evaluations: Sequence[results.Evaluation]) -> list[dict[str, Any]]:
     """The rows whose text was kept, in the first and the last of comparable evaluations."""
     if len(evaluations) < 2 or evaluations[0]["step"]:
         return []
@@ -163,7 +163,7 @@ def held_out_pairs(evaluations: Sequence[gain.Evaluation]) -> list[dict[str, Any
             for name, evaluation, shown in (("before", first, earlier[row]), ("after", last, text)):
                 pair[name] = {
                     "completion": _as_text(shown)["completion"],
-                    "score": evaluation["rows"][gain.deciding(last)][row],
+                    "score": evaluation["rows"][results.deciding(last)][row],
                     "truncated": bool(evaluation["rows"]["truncated"][row]),
                 }
             pairs.append(pair)
@@ -174,10 +174,10 @@ def _changed(run: RunFolder, filters: Filters, sign: int) -> dict[str, Any]:
     """Held-out rows whose score rose, or fell, from the start to the latest evaluation within the steps."""
     evaluations = run.read(EVALUATIONS)
     steps = [x["step"] for x in evaluations if x["step"] and (filters.steps is None or x["step"] in filters.steps)]
-    alike = gain.comparable(evaluations, steps[-1]) if steps else []
+    alike = results.comparable(evaluations, steps[-1]) if steps else []
     if len(alike) < 2 or alike[0]["step"]:
         return {"step": None, "measure": None, "count": 0, "rows": []}
-    measure = gain.deciding(alike[-1])
+    measure = results.deciding(alike[-1])
     changes = {
         row: sign * (after - before)
         for row, (before, after) in enumerate(zip(alike[0]["rows"][measure], alike[-1]["rows"][measure]))

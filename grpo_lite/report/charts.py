@@ -8,21 +8,22 @@ from collections.abc import Iterable, Iterator
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from grpo_lite.run import gain, health
-from grpo_lite.run.health import History
+from grpo_lite.report import warning_signs
+from grpo_lite.report.warning_signs import History
+from grpo_lite.run import results
 
 
 def run_charts(history: History, evaluations: History, marks: set[int]) -> Iterator[tuple[str, str]]:
-    held_out = [gain.shown_means(evaluation) | {"step": evaluation["step"]} for evaluation in evaluations]
+    held_out = [results.shown_means(evaluation) | {"step": evaluation["step"]} for evaluation in evaluations]
     names = held_out[-1] if held_out else {}
     accuracies = {
         name.replace("_", " "): name for name in names if "/" not in name and ("accuracy" in name or "@" in name)
     }
     rewards = {"total": "reward"} | {name.removeprefix("rewards/"): name for name in names if "/" in name}
-    shares = [line | {"idle": 1 - health.useful_share(line)} for line in history]
+    shares = [line | {"idle": 1 - warning_signs.useful_share(line)} for line in history]
     charts = {
         "Reward": (history, {"total": "reward"}),
-        "Reward by part": (history, {label: f"rewards/{label}/mean" for label in health.reward_labels(history)}),
+        "Reward by part": (history, {label: f"rewards/{label}/mean" for label in warning_signs.reward_labels(history)}),
         "Held-out accuracy" if accuracies else "Held-out reward": (held_out, accuracies or rewards),
         "Wasted share": (shares, {"groups that taught nothing": "idle", "cut off": "completions/clipped_ratio"}),
         "Per episode": (
@@ -36,7 +37,7 @@ def run_charts(history: History, evaluations: History, marks: set[int]) -> Itera
         "Peak memory (GB)": (history, {"rollout": "memory/rollout_gb", "update": "memory/update_gb"}),
     }
     for title, (lines, series) in charts.items():
-        if series := {label: name for label, name in series.items() if not math.isnan(health.mean(lines, name))}:
+        if series := {label: name for label, name in series.items() if not math.isnan(warning_signs.mean(lines, name))}:
             yield title, plot(lines, series, marks)
 
 
@@ -52,11 +53,13 @@ def overlay(curves: dict[str, tuple[History, str]], marks: Iterable[int] = ()) -
     axes = figure.subplots()
     for label, (lines, name) in curves.items():
         steps, reach = [line["step"] for line in lines], len(lines) // 12
-        smooth = [health.mean(lines[max(0, at - reach) : at + reach + 1], name) for at in range(len(lines))]
+        smooth = [warning_signs.mean(lines[max(0, at - reach) : at + reach + 1], name) for at in range(len(lines))]
         legend = label.lstrip("_").replace("$", r"\$")  # or matplotlib would hide it, or read it as maths
         (curve,) = axes.plot(steps, smooth, label=legend, marker="" if reach else "o", markersize=4)
         if reach:
-            axes.plot(steps, [health.mean([line], name) for line in lines], color=curve.get_color(), alpha=0.25, lw=1)
+            axes.plot(
+                steps, [warning_signs.mean([line], name) for line in lines], color=curve.get_color(), alpha=0.25, lw=1
+            )
     for step in marks:
         axes.axvline(step + 0.5, color="gray", linestyle="--", lw=1)
     axes.update_datalim([(steps[0], 0)])

@@ -9,17 +9,17 @@ from collections.abc import Sequence
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.data.dataset import order
+from grpo_lite.engine.engine import Engine
+from grpo_lite.engine.forward_backward import Sample
+from grpo_lite.engine.optimizer import learning_rate
 from grpo_lite.objective import Objective
-from grpo_lite.run import checkpoints, gain
+from grpo_lite.run import checkpoints, results
 from grpo_lite.run.files import to_json, whole_folder, write_whole
 from grpo_lite.run.folder import COMPLETIONS, EVALUATIONS, METRICS
-from grpo_lite.run.signals import Interrupted
-from grpo_lite.training.demonstrations import Demonstration
-from grpo_lite.training.engine import Engine
-from grpo_lite.training.optimizer import learning_rate
+from grpo_lite.task.sft_data import Demonstration
+from grpo_lite.training.checkpointing import restore_tensors, snapshot
+from grpo_lite.training.interrupts import Interrupted
 from grpo_lite.training.session import Session
-from grpo_lite.training.state import restore_tensors, snapshot
-from grpo_lite.training.update import Sample
 
 STREAM = 2  # of random numbers
 
@@ -77,10 +77,10 @@ class ColdStart:
         conditions = self.session.evaluator.conditions
         return any((x["step"], x.get("conditions")) == (step, conditions) for x in self.folder.read(EVALUATIONS))
 
-    def _record(self, evaluation: gain.Evaluation, step: int) -> None:
+    def _record(self, evaluation: results.Evaluation, step: int) -> None:
         if self.session.recorder:
             self.folder.append(EVALUATIONS, [evaluation | {"step": step}])
-            if result := gain.comparison(self.folder.read(EVALUATIONS)):
+            if result := results.comparison(self.folder.read(EVALUATIONS)):
                 write_whole(self.folder.path / "eval.json", to_json(result, indent=2))
             if not step:
                 self.session.watcher.evaluated(evaluation, "the base model")

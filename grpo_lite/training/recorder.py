@@ -12,12 +12,13 @@ from grpo_lite.model.adapter_files import CONFIG, WEIGHTS
 from grpo_lite.model.policy import Policy
 from grpo_lite.recipe import Recipe, dump_recipe
 from grpo_lite.recipe.objects import tables_in
-from grpo_lite.run import changes, checkpoints, gain, health, trained_rows
+from grpo_lite.report import warning_signs
+from grpo_lite.run import checkpoints, recipe_changes, results, trained_rows
 from grpo_lite.run.files import PARTIAL, digest, sync, to_json, whole_file, whole_folder, write_whole
 from grpo_lite.run.folder import COMPLETIONS, EVALUATIONS, LOGS, METRICS, RunFolder
-from grpo_lite.run.resuming import earlier_recipe
-from grpo_lite.run.trackers import Trackers
+from grpo_lite.run.resume import earlier_recipe
 from grpo_lite.run.watcher import Watcher
+from grpo_lite.training.trackers import Trackers
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +51,13 @@ class Recorder:
 
     def _updated(self, info: dict[str, Any], step: int) -> dict[str, Any]:
         earlier = earlier_recipe(self.folder)
-        made = changes.made(earlier, self.recipe, step) if earlier else []
+        made = recipe_changes.made(earlier, self.recipe, step) if earlier else []
         for change in made if step else ():
-            log.warning("%s", changes.in_words(change))
+            log.warning("%s", recipe_changes.in_words(change))
         now = {
             "finished": False,
             "recipe": self.recipe.model_dump(mode="json"),
-            "changes": changes.merged(info.get("changes", []), made, step),
+            "changes": recipe_changes.merged(info.get("changes", []), made, step),
         }
         if info.get("adapter", {}).get("step", step) > step:  # it lies ahead, and that step may now come out otherwise
             now["adapter"] = {}
@@ -83,12 +84,12 @@ class Recorder:
         self.folder.append(EVALUATIONS, [evaluation])
         self.evaluations.append(evaluation)
         self._write_comparison()
-        self.trackers.send(evaluation["step"], gain.shown_means(evaluation), prefix="eval/")
+        self.trackers.send(evaluation["step"], results.shown_means(evaluation), prefix="eval/")
         self.watcher.evaluated(evaluation)
         self._warn()
 
     def _write_comparison(self) -> None:
-        if result := gain.comparison(self.evaluations):
+        if result := results.comparison(self.evaluations):
             write_whole(self.folder.path / "eval.json", to_json(result, indent=2))
         elif (self.folder.path / "eval.json").exists():
             self.folder.set_aside(self.folder.path / "eval.json")
@@ -96,7 +97,7 @@ class Recorder:
     def _warn(self) -> None:
         last_change = max((change["step"] for change in self.info["changes"]), default=0)
         history = [line for line in self.history if line["step"] > last_change]
-        for kind, text in health.findings(history, self.evaluations, self.recipe.rollout.max_new_tokens).items():
+        for kind, text in warning_signs.findings(history, self.evaluations, self.recipe.rollout.max_new_tokens).items():
             if kind not in self.warned:
                 self.warned.add(kind)
                 log.warning("%s", text)
@@ -113,13 +114,13 @@ class Recorder:
     def prune(self) -> None:
         """Keeps the latest few checkpoints and the best."""
         older = list(self.folder.checkpoints().items())[: -self.recipe.train.keep_checkpoints]
-        best = gain.best_step(self.evaluations, self.folder.checkpoints()) if older else None
+        best = results.best_step(self.evaluations, self.folder.checkpoints()) if older else None
         for step, path in older:
             if step != best:
                 checkpoints.prune(self.folder, path)
 
     def finish(self, policy: Policy, step: int) -> None:
-        from grpo_lite.run.report import write_report  # matplotlib is slow to import
+        from grpo_lite.report.html import write_report  # matplotlib is slow to import
 
         with whole_folder(self.folder.path / "adapter", lambda old: self._replace_adapter(old, step)) as adapter:
             checkpoints.write_policy(adapter, policy, self.recipe.model.name, self.info["base_revision"])
@@ -129,7 +130,7 @@ class Recorder:
         self.watcher.finished(self.folder.path)
 
     def stop(self, step: int) -> None:
-        from grpo_lite.run.report import write_report
+        from grpo_lite.report.html import write_report
 
         write_report(self.folder)
         self.watcher.busy(f"Stopped. Step {step} is saved in {self.folder.path}.")

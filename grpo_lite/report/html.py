@@ -8,11 +8,12 @@ import jinja2
 
 from grpo_lite.recipe import strict_yaml
 from grpo_lite.recipe.sharing import shareable, without_logins
-from grpo_lite.run import changes, comparison, gain, health, inspection
-from grpo_lite.run.charts import overlay, plot, run_charts
+from grpo_lite.report import compare, completions, warning_signs
+from grpo_lite.report.charts import overlay, plot, run_charts
+from grpo_lite.report.verdict import score_table, verdict
+from grpo_lite.run import recipe_changes, results
 from grpo_lite.run.files import write_whole
 from grpo_lite.run.folder import EVALUATIONS, METRICS, RunFolder
-from grpo_lite.run.verdict import score_table, verdict
 
 SHOWN, SHOWN_PAIRS = 5, 12  # items of each view, and held-out rows in their order
 
@@ -21,8 +22,8 @@ def write_report(folder: RunFolder) -> Path:
     """It is made to be shared, so it shows the recipe without secrets or paths."""
     recipe, made = folder.recorded_recipe(), folder.info().get("changes", [])
     history, evaluations = folder.read(METRICS), folder.read(EVALUATIONS)
-    result, alike, settings = gain.comparison(evaluations), gain.comparable(evaluations), shareable(recipe)
-    cold_start, supervised = gain.comparison(folder.cold_start.read(EVALUATIONS)), folder.cold_start.read(METRICS)
+    result, alike, settings = results.comparison(evaluations), results.comparable(evaluations), shareable(recipe)
+    cold_start, supervised = results.comparison(folder.cold_start.read(EVALUATIONS)), folder.cold_start.read(METRICS)
     page = render(
         "report.html.jinja",
         name=folder.path.resolve().name,
@@ -33,16 +34,16 @@ def write_report(folder: RunFolder) -> Path:
         result=result,
         verdict=result and verdict(result),
         scores=result and score_table(result),
-        changes=[changes.in_words(change) for change in made],
-        warnings=health.all_findings(history, evaluations, recipe.rollout.max_new_tokens, made).values(),
+        changes=[recipe_changes.in_words(change) for change in made],
+        warnings=warning_signs.all_findings(history, evaluations, recipe.rollout.max_new_tokens, made).values(),
         cold_verdict=cold_start and verdict(cold_start),
         cold_scores=cold_start and _stages(cold_start, result),
         charts=[
             *([("SFT loss", plot(supervised, {"per token": "loss"}))] if supervised else []),
             *run_charts(history, alike, {change["step"] for change in made}),
         ],
-        pairs=inspection.held_out_pairs(alike)[:SHOWN_PAIRS],
-        seen=inspection.inspect_run(folder, inspection.Filters(limit=SHOWN)),
+        pairs=completions.held_out_pairs(alike)[:SHOWN_PAIRS],
+        seen=completions.inspect_run(folder, completions.Filters(limit=SHOWN)),
     )
     write_whole(path := folder.path / "report.html", page)
     return path
@@ -51,15 +52,17 @@ def write_report(folder: RunFolder) -> Path:
 def write_comparison(result: dict[str, Any], path: Path) -> None:
     """Of what `compare_runs` returns."""
     titles = {f"Held-out {name}": ("held_out", name) for name in ("accuracy", "reward")}
-    titles |= {title: ("training", name) for title, name in comparison.CURVES.items()}
+    titles |= {title: ("training", name) for title, name in compare.CURVES.items()}
     charts = []
     for title, (log, name) in titles.items():
         curves = {
-            run: (x[log], name) for run, x in result["curves"].items() if not math.isnan(health.mean(x[log], name))
+            run: (x[log], name)
+            for run, x in result["curves"].items()
+            if not math.isnan(warning_signs.mean(x[log], name))
         }
         if curves:
             charts.append((title, overlay(curves)))
-    paired = comparison.paired_table(result) if result["held_out"]["rows"] else None
+    paired = compare.paired_table(result) if result["held_out"]["rows"] else None
     write_whole(path, render("comparison.html.jinja", **result, charts=charts, paired=paired))
 
 

@@ -13,7 +13,7 @@ from grpo_lite.base.choices import RolloutPlan
 from grpo_lite.base.progress import Progress
 from grpo_lite.model.packing import Tokens
 from grpo_lite.model.policy import Policy
-from grpo_lite.rollout.choose import choose
+from grpo_lite.rollout.sampling import choose
 from grpo_lite.rollout.trajectory import Group, Request, Rollout, SamplingParams, Trajectory
 from grpo_lite.rollout.weights import DecodingWeights
 

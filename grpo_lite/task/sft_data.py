@@ -15,7 +15,7 @@ from grpo_lite.data.dataset import Example
 from grpo_lite.data.messages import Messages, read_prompt
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.data.rows import Needs, Row, read_rows, report
-from grpo_lite.environments.dialect import Dialect
+from grpo_lite.environments.chat_format import Dialect
 from grpo_lite.recipe.schema import Recipe, sources_of
 from grpo_lite.rollout.trajectory import Trajectory
 

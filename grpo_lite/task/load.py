@@ -11,17 +11,17 @@ from grpo_lite.base.worker import Snapshot
 from grpo_lite.data.dataset import Dataset, Example, Splits, build_dataset, read_splits, tell_apart_by_columns
 from grpo_lite.data.pitfalls import pitfalls
 from grpo_lite.data.prompts import Prompter
-from grpo_lite.environments.lanes import Description, Lanes
+from grpo_lite.environments.tool_workers import Description, Lanes
 from grpo_lite.recipe.schema import Recipe
 from grpo_lite.rewards.rubric import Rubric
 from grpo_lite.rewards.trial import Trial, check_full_marks, try_rewards
 from grpo_lite.run import trained_rows
 from grpo_lite.run.folder import RunFolder
-from grpo_lite.training.dates import with_the_runs_date
+from grpo_lite.task.dates import with_the_runs_date
 
 if TYPE_CHECKING:
-    from grpo_lite.environments.play import Player
-    from grpo_lite.training.demonstrations import Demonstration
+    from grpo_lite.environments.episode_runner import Player
+    from grpo_lite.task.sft_data import Demonstration
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def read_model_files(
 ) -> tuple[Any, Prompter]:
     # These import torch, which errors in the data need not wait for.
     from grpo_lite.model.source import load_config
-    from grpo_lite.training.tokenizing import load_prompter
+    from grpo_lite.task.tokenizer import load_prompter
 
     config = load_config(recipe.model.name, recipe.model.revision)
     return config, load_prompter(recipe, config, run, tools)
@@ -76,8 +76,8 @@ def open_player(recipe: Recipe, rubric: Rubric, run: RunFolder | None) -> tuple[
     if not recipe.rollout.episodic:
         return config, prompter, None
 
-    from grpo_lite.environments.dialect import Dialect
-    from grpo_lite.environments.play import Player
+    from grpo_lite.environments.chat_format import Dialect
+    from grpo_lite.environments.episode_runner import Player
 
     if run and run.info().get("tools", []) != description.schemas:
         log.warning("The tools' names, hints or docstrings have changed since the run began, and so has every prompt.")
@@ -134,7 +134,7 @@ def preflight(recipe: Recipe, rubric: Rubric, load_reward_models: bool = True, r
     if not recipe.sft:
         return Checked(config, prompter, splits, dataset, trials, player)
 
-    from grpo_lite.training.demonstrations import read_demonstrations
+    from grpo_lite.task.sft_data import read_demonstrations
 
     return Checked(
         config,

@@ -14,9 +14,9 @@ from grpo_lite.data.dataset import Example
 from grpo_lite.data.messages import Messages
 from grpo_lite.data.prompts import Prompter, opened_thinking
 from grpo_lite.data.rows import Row
-from grpo_lite.environments.dialect import Dialect
+from grpo_lite.environments.chat_format import Dialect
 from grpo_lite.environments.episode import Episode
-from grpo_lite.environments.lanes import Description, Lanes
+from grpo_lite.environments.tool_workers import Description, Lanes
 from grpo_lite.model.packing import Tokens, common_prefix
 from grpo_lite.recipe.schema import Rollout as Settings
 from grpo_lite.rollout.scheduler import Completion

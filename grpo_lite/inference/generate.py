@@ -14,14 +14,14 @@ from grpo_lite.data.dataset import Example
 from grpo_lite.data.messages import Messages, read_prompt, transcript
 from grpo_lite.data.prompts import opened_thinking
 from grpo_lite.data.rows import Needs, Row, read_rows
+from grpo_lite.engine import load
+from grpo_lite.engine.engine import Engine, Phase
+from grpo_lite.inference.saved_policy import SavedPolicy, set_start
 from grpo_lite.recipe.schema import Reward, Source, sources_of
 from grpo_lite.rewards.rubric import Rubric
-from grpo_lite.run.moved import require_paths
-from grpo_lite.training import loading
-from grpo_lite.training.engine import Engine, Phase
-from grpo_lite.training.inference import SavedPolicy, set_start
-from grpo_lite.training.preflight import open_player, require_room
-from grpo_lite.training.rolling import roll_out
+from grpo_lite.run.moved_paths import require_paths
+from grpo_lite.task.load import open_player, require_room
+from grpo_lite.task.task import roll_out
 
 BATCH = 128  # prompts, whose answers are handed on before the next ones begin
 
@@ -50,7 +50,7 @@ class Answerer:
     @functools.cached_property
     def engine(self) -> Engine:
         batch = self.recipe.eval.model_copy(update={"limit": BATCH})  # a batch is planned as an evaluation is
-        return loading.load_for_inference(self.recipe.model_copy(update={"eval": batch}), self.config, self.prompter)
+        return load.load_for_inference(self.recipe.model_copy(update={"eval": batch}), self.config, self.prompter)
 
     def from_prompt(self, prompt: Any, where: str = "The prompt") -> Example:
         if isinstance(prompt, str):
@@ -89,7 +89,7 @@ class Answerer:
         on_text: Callable[[str], None] | None = None,
     ) -> list[Answer]:
         """With `base`, as the model that the run began with. `on_text` gets the first reply so far, as it grows."""
-        params = loading.sampling_params(self.recipe, self.prompter)
+        params = load.sampling_params(self.recipe, self.prompter)
         params = dataclasses.replace(params, group_size=1, temperature=temperature)
         phase: Phase = "rollout" if len(examples) == 1 else "evaluation"
         engine, decode = self.engine, self.prompter.decode

@@ -1,0 +1,1 @@
+"""Using a trained or a base model: generating and evaluating."""

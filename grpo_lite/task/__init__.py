@@ -1,0 +1,1 @@
+"""A recipe's data, environment and rewards as one object."""
