@@ -12,19 +12,21 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.allocator import CachingAllocator
-from grpo_lite.base.choices import RolloutPlan
+from grpo_lite.base.choices import RolloutPlan, UpdatePlan
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.doctor.benchmark import worst_requests
-from grpo_lite.engine.forward_backward import Sample, accumulate, micro_batches
+from grpo_lite.engine.forward_backward import accumulate, compute_logprobs, micro_batches
 from grpo_lite.engine.optimizer import Optimizer
+from grpo_lite.engine.sample import Sample, with_logp_ref
 from grpo_lite.model.linear import quantize
 from grpo_lite.model.policy import Policy, assemble
 from grpo_lite.model.source import skeleton
 from grpo_lite.objective import Objective
 from grpo_lite.planner.plan import Plan
-from grpo_lite.rollout.batch import MAX_STEPS, Batch, Row
+from grpo_lite.rollout.batch import MAX_STEPS, Batch, DecodeRow
 from grpo_lite.rollout.cache import PagePool
 from grpo_lite.rollout.decoder import Decoder
+from grpo_lite.rollout.drivers import SingleTurns
 from grpo_lite.rollout.graphs import GraphChecks
 from grpo_lite.rollout.prefill import Chunk
 from grpo_lite.rollout.scheduler import Scheduler
@@ -98,16 +100,16 @@ class ScriptedDecoder(Decoder):
     def run(self, requests: Sequence[Request]) -> Scheduler:
         scheduler = Scheduler(self, requests)
         self.scheduler = weakref.proxy(scheduler)
-        scheduler.run_single_turns()
+        SingleTurns(requests).drive(scheduler)
         return scheduler
 
     def prepare(self, pool: PagePool, stages: Sequence[Sequence[Chunk]]) -> None:
-        self.weights.give_up(pool.size * self.cache.pages.shape[1])
+        self.weights.drop_copies(pool.size * self.cache.pages.shape[1])
         self.pool = pool
         if chunks := [chunk for stage in stages for chunk in stage if chunk.tokens]:
             self.prefills.append(chunks)
 
-    def decode(self, rows: Sequence[Row], steps: int) -> tuple[list[list[int]], list[list[float]]]:
+    def decode(self, rows: Sequence[DecodeRow], steps: int) -> tuple[list[list[int]], list[list[float]]]:
         self.steps.append(self.shape(rows))
         tokens = [[0] * steps for _ in rows]
         for row, completion in zip(tokens, self.scheduler.running) if self.lengths else ():
@@ -175,7 +177,7 @@ def count_step(config: Any, plan: Plan, hardware: Hardware, fake: bool = True, b
             for part in list(micro_batches(samples, chosen.update.micro_batch_tokens, work.spec.padding))[:batches]
             for s in part
         ]
-        accumulate(policy, samples, Objective(beta=0.04 * work.reference_pass), 1.0, chosen.update)
+        update_pass(policy, samples, Objective(beta=0.04 * work.reference_pass), 1.0, chosen.update)
         optimizer.step(1e-5, 1.0, 1.0)
         policy.adapter.drop_grad()
         del samples
@@ -187,6 +189,15 @@ def count_step(config: Any, plan: Plan, hardware: Hardware, fake: bool = True, b
     return peaks
 
 
+def update_pass(
+    policy: Policy, samples: list[Sample], objective: Objective, temperature: float, plan: UpdatePlan, scale: float = 1
+) -> torch.Tensor:
+    """Runs the reference pass if the loss has one, and then the backward pass, with no engine. Returns the sums."""
+    if objective.beta:
+        samples = with_logp_ref(samples, compute_logprobs(policy, samples, temperature, plan, reference=True))
+    return accumulate(policy, samples, objective, temperature, plan, scale)[0]
+
+
 def worst_samples(prompts: int, group_size: int, prompt_tokens: int, new_tokens: int) -> list[Sample]:
     completion, requests = Trajectory.single_turn([0] * new_tokens), worst_requests(prompts, prompt_tokens)
-    return [Sample(request.prompt, completion, 1.0, 1e-4) for request in requests for _ in range(group_size)]
+    return [Sample.of(request.prompt, completion, 1.0, 1e-4) for request in requests for _ in range(group_size)]

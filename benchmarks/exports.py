@@ -13,10 +13,10 @@ import transformers
 
 from grpo_lite import load
 from grpo_lite.export import llama_cpp
-from grpo_lite.export.proof import load_with_peft
+from grpo_lite.export.verification import load_with_peft
 from grpo_lite.rewards import numeric_answer
 from grpo_lite.run.folder import RunFolder
-from grpo_lite.task.load import open_rubric, preflight
+from grpo_lite.task.load import open_task
 
 
 def stock_replies(model, folder: Path, chats: list, new_tokens: int) -> list[str]:
@@ -29,9 +29,8 @@ def stock_replies(model, folder: Path, chats: list, new_tokens: int) -> list[str
 
 def main(run: Path) -> None:
     recipe = RunFolder(run).recipe()
-    with open_rubric(recipe) as rubric:
-        checked = preflight(recipe, rubric)
-    examples, new_tokens = checked.dataset.eval, recipe.rollout.max_new_tokens
+    with open_task(recipe) as checked:
+        examples, new_tokens = checked.dataset.eval, recipe.rollout.max_new_tokens
     chats = [[{"role": "user", "content": example.row.prompt}] for example in examples]
 
     def show(name: str, replies: list[str]) -> None:

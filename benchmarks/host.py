@@ -3,7 +3,7 @@
 python -m benchmarks.host --shape 7B --formats merged gguf
 
 It writes a random model, 15 GB for this shape, and exports it with a random adapter in a process for each format.
-The meta device stands in for the card. Quantising on a CPU is slow: --layers or --quantization none shorten the run.
+The meta device stands in for the GPU. Quantising on a CPU is slow: --layers or --quantization none shorten the run.
 Only a model of over two billion parameters is streamed, which for this shape takes four layers.
 """
 

@@ -1,9 +1,9 @@
-"""Kernel launches on a card's path, counted on the meta device; it needs no GPU.
+"""Kernel launches on a GPU's path, counted on the meta device; it needs no GPU.
 
 python -m benchmarks.launches
 
 Every operator that is not a view or an allocation counts as one launch, and so does every Triton kernel. Two count
-as they run on a card and not as they do here: an RMS norm is one launch each way, and bitsandbytes' 4-bit product
+as they run on a GPU and not as they do here: an RMS norm is one launch each way, and bitsandbytes' 4-bit product
 is four above 512 rows, where it dequantises.
 """
 
@@ -15,12 +15,11 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.count import fake_tensors, worst_samples
+from benchmarks.count import fake_tensors, update_pass, worst_samples
 from benchmarks.memory import row_plan
 from grpo_lite.base.choices import GB, RolloutPlan
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.doctor.shapes import shape_config
-from grpo_lite.engine.forward_backward import accumulate
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.policy import Policy, assemble
 from grpo_lite.model.source import skeleton
@@ -30,7 +29,7 @@ from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.graphs import GraphChecks
 from grpo_lite.rollout.trajectory import SamplingParams
 
-CARD = Hardware(torch.device("meta"), torch.bfloat16, "triton")
+GPU = Hardware(torch.device("meta"), torch.bfloat16, "triton")
 NO_KERNEL = {
     "empty",
     "new_empty",
@@ -85,13 +84,13 @@ def decode_step(policy: Policy, rows: int = 32) -> Counter[str]:
 def main() -> None:
     model = skeleton(shape_config("1.5B"))
     with fake_tensors():
-        policy = assemble(model, CARD, LoraSpec(), nf4=True)
-        print("Qwen2.5-1.5B, decode step of 32 rows, dense copies:", decode_step(policy).total())
-        print("The same from NF4:", decode_step(policy.taking(dense_copies=False)).total())
+        policy = assemble(model, GPU, LoraSpec(), nf4=True)
+        print("Qwen2.5-1.5B, decode step of 32 rows, dequantised weights:", decode_step(policy).total())
+        print("The same from NF4:", decode_step(policy.taking(dequantised_weights=False)).total())
         for prompt_tokens, new_tokens in ((320, 512), (256, 1024)):
             plan = row_plan("1.5B", new_tokens, 5, prompt_tokens=prompt_tokens).choices.update
             with counting() as launches:
-                accumulate(policy, worst_samples(4, 8, prompt_tokens, new_tokens), Objective(), 1.0, plan)
+                update_pass(policy, worst_samples(4, 8, prompt_tokens, new_tokens), Objective(), 1.0, plan)
             print(f"Update in 5 GB, 4 prompts of {prompt_tokens} x 8 completions of {new_tokens}: {launches.total():,}")
             print(f"  {plan}\n  {launches.most_common(12)}")
 

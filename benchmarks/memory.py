@@ -1,7 +1,7 @@
 """The memory table: plans against a count of live tensors and a replay through a model of torch's allocator.
 
 python -m benchmarks.memory             # the rows of docs/memory.md; needs no GPU
-python -m benchmarks.memory --recipes   # every built-in recipe, on the smallest card that it fits (or --every-card)
+python -m benchmarks.memory --recipes   # every built-in recipe, on the smallest GPU that it fits (or --every-gpu)
 python -m benchmarks.memory --real      # the count against a real, shortened step of SmolLM2-1.7B on the CPU
 """
 
@@ -30,7 +30,7 @@ from grpo_lite.planner.search import make_plan
 from grpo_lite.recipe import builtin_recipes, load_recipe
 from grpo_lite.rollout.trajectory import SamplingParams
 
-FREE = 3.2, 5, 6.9, 10.8  # GB, on cards of 4, 6, 8 and 12
+FREE = 3.2, 5, 6.9, 10.8  # GB, on GPUs of 4, 6, 8 and 12
 # Shape, new tokens, free GB, rank, int8 head.
 ROWS = [
     ("Qwen2.5-1.5B", 1024, 3.2, 16, False),
@@ -52,7 +52,7 @@ ROWS = [
 def row_plan(
     shape: str, new_tokens: int, budget: float, rank: int = 16, int8_head: bool = False, prompt_tokens: int = 256
 ) -> Plan:
-    """For a card: NF4 and bf16, a reference pass, 4 prompts x 8 completions."""
+    """For a GPU: NF4 and bf16, a reference pass, 4 prompts x 8 completions."""
     spec, sizes = read_spec(skeleton(shape_config(shape))), (4, 8, prompt_tokens, new_tokens)
     return make_plan(
         Workload(spec, LoraSpec(rank), 2, True, *sizes, eval_rows=200, int8_head=int8_head), int(budget * GB)
@@ -79,7 +79,10 @@ def replayed(config: Any, plan: Plan) -> str:
 
 
 def table() -> None:
-    print("| Free | Shape | New tokens | Head, rank | Counted | Planned | Segments | Cap | Host | Cache tokens |")
+    print(
+        "| Free VRAM | Shape | New tokens | Head, rank | Peak allocated (traced) | Predicted "
+        "| Peak reserved (simulated) | Limit | CPU RAM | KV cache tokens |"
+    )
     for shape, new_tokens, budget, rank, int8_head in ROWS:
         plan = by_default(row_plan(shape, new_tokens, budget, rank, int8_head))
         cells = replayed(shape_config(shape), plan) if plan.fits else f"NEEDS {plan.peak / GB:.2f}"
@@ -96,11 +99,11 @@ def recipe_plan(name: str, budget: float) -> tuple[Any, Plan]:
     return config, plan_recipe(recipe, config, Hardware(torch.device("cuda"), torch.bfloat16))
 
 
-def recipes(every_card: bool) -> None:
+def recipes(every_gpu: bool) -> None:
     for name in builtin_recipes():
         plans = {budget: recipe_plan(name, budget) for budget in FREE}
         fitting = [budget for budget, (_, plan) in plans.items() if plan.fits]
-        for budget in fitting if every_card else fitting[:1]:
+        for budget in fitting if every_gpu else fitting[:1]:
             config, plan = plans[budget]
             print(f"| {name} | {budget} | {replayed(config, by_default(plan))} |", flush=True)
 
@@ -108,7 +111,7 @@ def recipes(every_card: bool) -> None:
 def real_step(name: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
     """In fp32, since few CPUs have fast 16-bit products. Resident memory is taken over what the idle process holds."""
     config, hardware = load_config(name), Hardware(torch.device("cpu"), torch.float32)
-    plan = make_plan(Workload(read_spec(skeleton(config)), LoraSpec(), 4, True, 1, 4, 64, 8, card=False), 3 * GB)
+    plan = make_plan(Workload(read_spec(skeleton(config)), LoraSpec(), 4, True, 1, 4, 64, 8, gpu=False), 3 * GB)
     counted = count_step(config, plan, hardware)
     hardware.release(collect=True)
     idle = psutil.Process().memory_info().rss
@@ -130,11 +133,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--real", action="store_true")
     parser.add_argument("--recipes", action="store_true")
-    parser.add_argument("--every-card", action="store_true")
+    parser.add_argument("--every-gpu", action="store_true")
     arguments = parser.parse_args()
     if arguments.real:
         real_step()
     elif arguments.recipes:
-        recipes(arguments.every_card)
+        recipes(arguments.every_gpu)
     else:
         table()

@@ -1,4 +1,4 @@
-"""A run's start and its worst-case steps on a pretended card, with every allocation going through `allocator.py`.
+"""A run's start and its worst-case steps on a pretended GPU, with every allocation going through `allocator.py`.
 
 The real engine runs on the meta device. Only values are made up: what it reads back is 0 or 1, so every check passes.
 """
@@ -21,6 +21,7 @@ from benchmarks.count import ATTENTION_BACKWARD, STOP, LiveBytes, worst_samples
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.doctor.benchmark import worst_requests
 from grpo_lite.engine.forward_backward import micro_batches
+from grpo_lite.engine.sample import Sample
 from grpo_lite.engine.startup import start_engine
 from grpo_lite.model.linear import quantize
 from grpo_lite.model.source import skeleton
@@ -101,10 +102,10 @@ class Replay:
 
 
 def replay(config: Any, plan: Plan, dtype: torch.dtype = torch.bfloat16) -> Replay:
-    """Raises `OutOfSegments` where a card would run out of memory."""
+    """Raises `OutOfSegments` where a GPU would run out of memory."""
     allocator, work = CachingAllocator(cap=plan.budget - plan.context), plan.work
 
-    class PretendedCard(Hardware):
+    class PretendedGpu(Hardware):
         def release(self, collect: bool = False) -> None:
             if collect:
                 gc.collect()
@@ -112,7 +113,7 @@ def replay(config: Any, plan: Plan, dtype: torch.dtype = torch.bfloat16) -> Repl
 
         def enforce(self, budget: int, planned: int) -> None: ...
 
-    class Recorder:
+    class GraphRecorder:
         def __init__(self) -> None:
             self.pool = object()
             allocator.graph_pools.add(self.pool)
@@ -143,9 +144,10 @@ def replay(config: Any, plan: Plan, dtype: torch.dtype = torch.bfloat16) -> Repl
 
     def update(samples: list) -> None:
         batches = list(micro_batches(samples, plan.choices.update.micro_batch_tokens, work.spec.padding))
-        engine.gradient(
-            [sample for batch in batches[:2] for sample in batch], Objective(beta=0.04 * work.reference_pass), 1.0
-        )
+        samples = [sample for batch in batches[:2] for sample in batch]
+        if work.reference_pass:
+            samples = engine.with_reference(samples, 1.0)
+        engine.forward_backward(samples, Objective(beta=0.04 * work.reference_pass), 1.0)
         engine.optimizer.step(1e-5, 1.0, 1.0)
 
     def note(phase: str) -> None:
@@ -157,13 +159,13 @@ def replay(config: Any, plan: Plan, dtype: torch.dtype = torch.bfloat16) -> Repl
     for _ in range(3):
         allocator.allocate(CUBLAS_WORKSPACE)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(graphs, "Recorder", Recorder))
+        stack.enter_context(mock.patch.object(graphs, "GraphRecorder", GraphRecorder))
         stack.enter_context(mock.patch.object(Batch, "read", read))
         stack.enter_context(mock.patch("torch.optim.adam._device_dtype_check_for_fused"))  # it refuses `meta`
         stack.enter_context(ShapesOnly())
         count = stack.enter_context(LiveBytes("meta", allocator))
-        card = PretendedCard(torch.device("meta"), dtype, graphs=work.paths.graphs)
-        engine, started = start_engine(model, card, plan, list(range(5, 29)), params)
+        gpu = PretendedGpu(torch.device("meta"), dtype, graphs=work.paths.graphs)
+        engine, started = start_engine(model, gpu, plan, list(range(5, 29)), params)
         assert started.choices == plan.choices
         note("load")
         for step in range(2):
@@ -179,8 +181,9 @@ def replay(config: Any, plan: Plan, dtype: torch.dtype = torch.bfloat16) -> Repl
             roll_out(min(work.prompts, 2 * plan.choices.rollout.prompts), params, "rollout")
             note("rollout")
             samples = worst_samples(min(work.prompts, 8), work.group_size, work.prompt_tokens, work.new_tokens)
-            for sample in samples if step else ():  # uneven lengths fragment more
-                sample.completion = Trajectory.single_turn([0] * rng.randint(1, work.new_tokens))
+            if step:  # uneven lengths fragment more
+                completions = (Trajectory.single_turn([0] * rng.randint(1, work.new_tokens)) for _ in samples)
+                samples = [Sample.of(x.prompt, completion, 1.0, 1e-4) for x, completion in zip(samples, completions)]
             update(samples)
             del samples
             note("update")

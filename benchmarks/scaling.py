@@ -12,7 +12,7 @@ from pathlib import Path
 
 from grpo_lite import load_recipe, rewards
 from grpo_lite.rewards import programs, symbolic
-from grpo_lite.task.load import open_rubric, preflight
+from grpo_lite.task.load import open_task
 
 PIECES = ["\\boxed{", "}", "<answer>", "</answer>", "<think>", "####", "#", "\n", " ", "1", ",", "/", ".", "-", "("]
 PIECES += ["\\frac{", "answer is ", "A", "=", "*", "^", "\\text{", "$", "B) ", " or ", "²", "```", '"']
@@ -26,8 +26,8 @@ def load(folder: Path, rows: int, suffix: str, trace: bool) -> float:
     recipe, start = load_recipe("quickstart", [f"data.train={path}"]), time.perf_counter()
     if trace:
         tracemalloc.start()
-    with open_rubric(recipe) as rubric:
-        preflight(recipe, rubric)
+    with open_task(recipe):
+        pass
     result = tracemalloc.get_traced_memory()[1] / 2**20 if trace else time.perf_counter() - start
     tracemalloc.stop()
     return result

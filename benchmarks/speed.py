@@ -25,7 +25,7 @@ from grpo_lite import Recipe, load_recipe, train
 from grpo_lite.base.hardware import pick_hardware
 from grpo_lite.doctor.floor import Rates
 from grpo_lite.environments.chat_format import call_message
-from grpo_lite.task.load import open_rubric, preflight
+from grpo_lite.task.load import open_task
 from grpo_recipes.tools import find_room
 
 GROUP, NEW_TOKENS, BETA, RATE = 8, 128, 0.04, 3e-5
@@ -165,8 +165,8 @@ def job_for(path: Path, warmup: int) -> dict:
     """Returns what both sides need to do the recipe's work, with the same prompts in the same steps."""
     recipe = load_recipe(path)
     train, rollout = recipe.train, recipe.rollout
-    with open_rubric(recipe) as rubric:
-        examples = preflight(recipe, rubric).dataset.batch(0, train.steps * train.prompts_per_step, train.seed)
+    with open_task(recipe) as task:
+        examples = task.dataset.order(train.seed).take(0, train.steps * train.prompts_per_step)
     return {
         "recipe": str(path),
         "model": recipe.model.name,

@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 
 from grpo_lite import load_recipe
-from grpo_lite.run.watcher import Watcher
-from grpo_lite.training.session import open_session
+from grpo_lite.training.setup import open_session
 from grpo_lite.training.trainer import take_step
+from grpo_lite.training.watcher import Watcher
 
 
 def main(job_file: str, result_file: str) -> None:

@@ -36,7 +36,7 @@ def flat_groups(rewards: Tensor) -> Tensor:
 
 
 def sample_std(rewards: Tensor) -> Tensor:
-    """Over the last dimension, leaving out NaN; 0 where fewer than two are scored."""
+    """Returns the standard deviation over the last dimension, leaving out NaN. It is 0 for fewer than two."""
     squares = (rewards - rewards.nanmean(-1, keepdim=True)).square().nansum(-1)
     return (squares / ((~rewards.isnan()).sum(-1) - 1).clamp(min=1)).sqrt()
 
@@ -58,7 +58,8 @@ def group_advantages(rewards: Tensor, scale: Scale = "group") -> Tensor:
 
 
 def token_weights(lengths: Tensor, loss_type: LossType, max_new_tokens: int) -> Tensor:
-    """What each completion's tokens count for, from the `lengths` of the whole step (0 for a masked completion).
+    """Returns what each completion's tokens count for, from the `lengths` of the whole step (0 for a masked
+    completion).
 
     This is the step's one denominator: the loss is the weighted sum of token losses, however it is batched.
     """
@@ -122,7 +123,7 @@ def grpo_loss(
     max_new_tokens: int | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
-    """The scalar loss for log-probs and a mask of shape [B,G,T], and `advantages[B,G]`.
+    """Returns the scalar loss for log-probs and a mask of shape [B,G,T], and `advantages[B,G]`.
 
     Whatever lies under the mask is ignored, and a wholly masked completion leaves the denominator too.
     """

@@ -1,4 +1,4 @@
-# GSM8K on a 12 GB card, which has about 10.8 GB free: Qwen2.5-7B-Instruct.
+# GSM8K on a 12 GB GPU, which has about 10.8 GB free: Qwen2.5-7B-Instruct.
 model:
   name: Qwen/Qwen2.5-7B-Instruct
 data:

@@ -1,4 +1,4 @@
-# GSM8K on a 4 GB card, which has about 3.2 GB free: Qwen2.5-1.5B-Instruct.
+# GSM8K on a 4 GB GPU, which has about 3.2 GB free: Qwen2.5-1.5B-Instruct.
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
 data:

@@ -1,4 +1,4 @@
-# GSM8K on a 6 GB card, which has about 5 GB free: Qwen3-4B-Instruct-2507.
+# GSM8K on a 6 GB GPU, which has about 5 GB free: Qwen3-4B-Instruct-2507.
 model:
   name: Qwen/Qwen3-4B-Instruct-2507
   head: int8

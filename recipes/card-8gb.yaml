@@ -1,4 +1,4 @@
-# GSM8K on an 8 GB card, which has about 6.9 GB free: Qwen2.5-7B-Instruct.
+# GSM8K on an 8 GB GPU, which has about 6.9 GB free: Qwen2.5-7B-Instruct.
 model:
   name: Qwen/Qwen2.5-7B-Instruct
   head: int8

@@ -1,4 +1,4 @@
-# GSM8K with Gemma 4 E2B. It needs 4 GB free on a card with bfloat16, and 8 GB of host memory.
+# GSM8K with Gemma 4 E2B. It needs 4 GB free on a GPU with bfloat16, and 8 GB of host memory.
 model:
   name: google/gemma-4-E2B-it
 data:

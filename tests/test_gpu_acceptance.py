@@ -13,7 +13,7 @@ from benchmarks.gpu.results import Results
 from benchmarks.memory import recipe_plan
 from grpo_lite import RunError
 from grpo_lite.base.choices import GB
-from grpo_lite.base.hardware import hand_back_cards
+from grpo_lite.base.hardware import release_gpus
 from grpo_lite.engine import engine
 from grpo_lite.model import fused_decoder
 from grpo_lite.recipe import builtin_recipes
@@ -32,7 +32,7 @@ def test_the_rehearsal_passes(part, tmp_path):
     assert read(tmp_path / "gpu.json")[part]["status"] == "passed"
 
 
-def test_every_card_recipe_is_a_part():
+def test_every_gpu_recipe_is_a_part():
     assert {name for name in builtin_recipes() if name.startswith("card-")} < set(parts.PARTS)
 
 
@@ -68,7 +68,7 @@ def run_card_part(tmp_path, monkeypatch):
         return results.read()
 
     yield run
-    hand_back_cards()
+    release_gpus()
 
 
 def test_a_sound_part_has_its_figures_and_no_problem(run_card_part):
@@ -79,7 +79,7 @@ def test_a_sound_part_has_its_figures_and_no_problem(run_card_part):
 
 def test_a_fallback_fails_it(run_card_part, monkeypatch):
     monkeypatch.setattr(fused_decoder, "silu", torch.tanh)
-    with pytest.raises(RunError, match="fallen back. Using the stock layers"):
+    with pytest.raises(RunError, match="fallen back. Using transformers' modules"):
         run_card_part()
 
 

@@ -1,5 +1,6 @@
 """The package as installed, and the docs."""
 
+import ast
 import os
 import re
 import runpy
@@ -53,3 +54,12 @@ def test_a_built_wheel_trains_outside_the_checkout(project, tmp_path):
     )
     assert done.returncode == 0 and done.stdout.count(str(site)) == 2, done.stderr
     assert (project / "runs/run/report.html").exists()
+
+
+def test_no_message_outside_the_commands_spells_out_a_flag():
+    """`base.wording` names an option as its reader gave it. A whole command in backticks is right for anyone."""
+    flag = re.compile(r"(?<![\w-])--(set|out|resume|checkpoint|force|format|base|dtype|quantize|sample)\b")
+    for path in (ROOT / "grpo_lite").rglob("*.py"):
+        if path.parent.name != "cli" and path.name != "wording.py":
+            texts = (x.value for x in ast.walk(ast.parse(path.read_bytes())) if isinstance(x, ast.Constant))
+            assert not [text for text in map(str, texts) if flag.search(re.sub("`.*?`", "", text))], path

@@ -13,13 +13,13 @@ from benchmarks.gpu.setting import Setting, free_gb
 from benchmarks.gpu.stock import stock_gradient
 from grpo_lite import Recipe, load_recipe
 from grpo_lite.base.choices import GB
-from grpo_lite.base.hardware import CONTEXT_GROWTH, Hardware, hand_back_cards, pick_hardware
+from grpo_lite.base.hardware import CONTEXT_GROWTH, Hardware, pick_hardware, release_gpus
 from grpo_lite.checks.compare import relative_error, trial_adapter
 from grpo_lite.checks.timings import Timings
 from grpo_lite.doctor.benchmark import Phases, worst_requests, worst_step
 from grpo_lite.engine.engine import Engine
-from grpo_lite.engine.forward_backward import Sample
 from grpo_lite.engine.load import load_engine
+from grpo_lite.engine.sample import Sample
 from grpo_lite.model.source import load_config
 from grpo_lite.objective import Objective
 from grpo_lite.planner.advice import require_fit
@@ -53,8 +53,8 @@ def without_tensor_cores(setting: Setting) -> None:
 
 def without_dequantised_weights(setting: Setting) -> None:
     """The timings that are given say that decoding from NF4 is the faster way."""
-    recipe_in_budget(setting, "card-4gb", timings={"dense_copies": (1.0, 0.0)})
-    if setting.results.read().get("paths", {}).get("dense_copies"):
+    recipe_in_budget(setting, "card-4gb", timings={"dequantised_weights": (1.0, 0.0)})
+    if setting.results.read().get("paths", {}).get("dequantised_weights"):
         setting.results.add_problem("It decoded from dequantised weights.")
 
 
@@ -68,7 +68,7 @@ def recipe_in_budget(setting: Setting, name: str, dtype: str | None = None, timi
     samples = _short_samples(4 if setting.rehearse else 32)
     adapter, ours, loss_scale = _measure(setting, recipe, hardware, int(free_gb(name) * GB), timings, samples)
 
-    hand_back_cards()
+    release_gpus()
     stock = stock_gradient(recipe, hardware, adapter, samples, loss_scale / 4)  # ours may be close to an overflow
     error = relative_error([ours], [stock])
     results.add(gradient_error=error)
@@ -101,7 +101,7 @@ def _measure(
             sums = worst_step(engine, plan, phases).sums
             rows, gap = phases.beside(plan), sums["gap"] / sums["tokens"]
             results.add(phases=rows, logprob_gap=gap)
-            engine.gradient(samples, Objective(beta=recipe.loss.beta), 1.0)
+            engine.forward_backward(engine.with_reference(samples, 1.0), Objective(beta=recipe.loss.beta), 1.0)
             adapter, scale = engine.policy.adapter, engine.loss_scale.value
             found = adapter.named(adapter.weights.to("cpu", copy=True)), adapter.grad.cpu() / scale, scale
     for problem in memory_problems(rows, plan, free):
@@ -122,7 +122,7 @@ def _short_samples(length: int) -> list[Sample]:
     rng = random.Random(0)
     prompts = [rng.choices(range(3, 500), k=2 * length) for _ in range(2)]
     return [
-        Sample(prompt, Trajectory.single_turn(rng.choices(range(3, 500), k=length)), advantage, 1 / (4 * length))
+        Sample.of(prompt, Trajectory.single_turn(rng.choices(range(3, 500), k=length)), advantage, 1 / (4 * length))
         for prompt in prompts
         for advantage in (1.0, -0.5)
     ]

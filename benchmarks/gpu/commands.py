@@ -68,5 +68,5 @@ def train_resume_export(setting: Setting) -> None:
     for kind in ("adapter", "merged"):
         printed = command("export", run, "--format", kind, "--out", setting.folder / kind)
         results.add(**{f"export_{kind}": printed})
-        if "The training is kept" not in printed:
+        if "The export matches" not in printed:
             results.add_problem(f"The {kind} export was not shown to match the trained model.")

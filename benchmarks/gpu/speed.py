@@ -61,7 +61,11 @@ def profile(setting: Setting) -> None:
     requests = worst_requests(work.prompts, work.prompt_tokens)
     setting.results.add(decode_steps=params.max_new_tokens)
     setting.results.add(rollout=_where_time_goes(hardware, lambda: engine.sample(requests, params)))
-    setting.results.add(update=_where_time_goes(hardware, lambda: engine.gradient(samples, Objective(), 1.0)))
+    setting.results.add(
+        update=_where_time_goes(
+            hardware, lambda: engine.forward_backward(engine.with_reference(samples, 1.0), Objective(), 1.0)
+        )
+    )
 
 
 def _where_time_goes(hardware: Hardware, work: Callable[[], object]) -> dict[str, Any]:

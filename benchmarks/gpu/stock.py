@@ -9,7 +9,7 @@ from torch import Tensor
 
 from grpo_lite import Recipe
 from grpo_lite.base.hardware import Hardware
-from grpo_lite.engine.forward_backward import Sample
+from grpo_lite.engine.sample import Sample
 
 
 def stock_gradient(
@@ -41,7 +41,7 @@ def stock_gradient(
         parameter.data.copy_(values)
 
     def logprobs(sample: Sample) -> Tensor:
-        ids = torch.tensor([[*sample.prompt, *sample.completion.tokens]], device=hardware.device)
+        ids = torch.tensor([[*sample.prompt, *sample.tokens]], device=hardware.device)
         logits = model(input_ids=ids, use_cache=False).logits[0, len(sample.prompt) - 1 : -1].float()
         return logits.log_softmax(-1).gather(-1, ids[0, len(sample.prompt) :, None])[:, 0]
 
@@ -50,6 +50,6 @@ def stock_gradient(
             reference = logprobs(sample)
         logp = logprobs(sample)
         gap = reference - logp
-        losses = -(logp - logp.detach()).exp() * sample.advantage + recipe.loss.beta * (gap.exp() - gap - 1)
-        (losses.sum() * sample.weight * loss_scale).backward()
+        losses = -(logp - logp.detach()).exp() * sample.advantages[0] + recipe.loss.beta * (gap.exp() - gap - 1)
+        (losses.sum() * sample.weights[0] * loss_scale).backward()
     return torch.cat([parameter.grad.flatten().cpu() for parameter in parameters]) / loss_scale

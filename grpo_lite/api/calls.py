@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -23,7 +22,7 @@ RecipeLike = Recipe | str | os.PathLike[str]
 
 # By run id, for the runs that this process has trained. Their folders hold only the functions' names.
 known_functions: dict[str, dict[str, Function]] = {}
-# Ends the stay of the one model that is kept on the card between calls, if there is one.
+# Ends the stay of the one model that is kept on the GPU between calls, if there is one.
 unloaders: list[Callable[[], None]] = []
 
 
@@ -33,7 +32,7 @@ def unload_model() -> None:
 
 
 def public(function: Callable[P, T]) -> Callable[P, T]:
-    """It shows what it logs, and leaves the card free and without a cap, however it ends."""
+    """Wraps a public function, so that it shows what it logs and leaves the GPU free however it ends."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -46,21 +45,21 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
             raise failure
         finally:
             if hardware := sys.modules.get("grpo_lite.base.hardware"):  # otherwise no model has been loaded
-                hardware.hand_back_cards()
+                hardware.release_gpus()
 
     return call
 
 
 def _for_python(error: BaseException) -> BaseException:
-    """A notebook keeps the last traceback, whose frames would keep the model on the card. So they become text."""
+    """Turns an error's traceback into text.
+
+    A notebook keeps the last traceback, whose frames would keep the model on the GPU. So they become text.
+    """
     if os.environ.get("GRPO_LITE_DEBUG"):
         return error
     cause = error.__cause__
     if cause and cause.__traceback__ and not isinstance(cause, Explained) and not isinstance(error, InputError):
         error.add_note("".join(traceback.format_exception(cause)).rstrip())
-    if flags := dict.fromkeys(re.findall(r"(?<![\w-])--(set|resume|out|checkpoint|force|format|base)\b", str(error))):
-        forms = {"set": "overrides=['KEY=VALUE']", "resume": "resume=True", "force": "force=True"}
-        error.add_note("In Python, " + ", and ".join(f"--{x} is {forms.get(x, f'{x}=...')}" for x in flags) + ".")
     links: list[BaseException] = [error]
     for link in links:
         link.__traceback__ = None
@@ -75,7 +74,7 @@ def as_overrides(overrides: Sequence[str] | None) -> list[str]:
 
 
 def as_recipe(recipe: RecipeLike, overrides: Sequence[str] | None = None) -> Recipe:
-    """With absolute paths, so that a stored copy means the same."""
+    """Returns a validated recipe with absolute paths, so that a stored copy means the same."""
     if isinstance(recipe, Recipe):
         return recipe_from(recipe.model_dump(), Path.cwd(), as_overrides(overrides))
     if not isinstance(recipe, str | os.PathLike):

@@ -19,6 +19,7 @@ from grpo_lite.api.calls import (
     with_known_functions,
 )
 from grpo_lite.base.errors import InputError
+from grpo_lite.base.wording import option
 from grpo_lite.data.dataset import Example
 from grpo_lite.data.messages import Messages
 from grpo_lite.display.choice import open_display
@@ -39,7 +40,7 @@ def load(
     overrides: Sequence[str] | None = None,
     functions_from: Recipe | None = None,
 ) -> "LoadedModel":
-    """A run's trained model, or a recipe's base model. Of an unfinished run, it takes the last checkpoint.
+    """Returns a run's trained model, or a recipe's base model. Of an unfinished run, it takes the last checkpoint.
 
     If another process trained the run with Python functions, `functions_from` is a recipe that holds them.
     """
@@ -51,7 +52,7 @@ def load(
 
 
 class LoadedModel:
-    """Made by `load`. After `generate` it stays on the card, until `close` or until other work needs the card."""
+    """A model from `load`. After `generate` it stays on the GPU, until `close` or until other work needs the GPU."""
 
     def __init__(
         self,
@@ -65,7 +66,9 @@ class LoadedModel:
         run = RunFolder(Path(run_or_recipe)) if isinstance(run_or_recipe, str | os.PathLike) else None
         if not run or not run.is_run:
             if checkpoint is not None:
-                raise InputError(f"--checkpoint needs a run folder, and {run.path if run else 'a recipe'} is not one.")
+                raise InputError(
+                    f"{option('checkpoint')} needs a run folder, and {run.path if run else 'a recipe'} is not one."
+                )
             self._saved = SavedPolicy(as_recipe(run_or_recipe, overrides))
             return
         copies = contextlib.ExitStack()
@@ -87,7 +90,7 @@ class LoadedModel:
 
     @public
     def close(self) -> None:
-        """Frees the card. A later call loads the weights again."""
+        """Frees the GPU. A later call loads the weights again."""
         if self._answerer:
             unload_model()
 
@@ -100,7 +103,7 @@ class LoadedModel:
         seed: int = 0,
         base: bool = False,
     ) -> Any:
-        """A reply for one text or conversation, and a list of replies for a list of those.
+        """Returns a reply for one text or conversation, and a list of replies for a list of those.
 
         Each gets the recipe's system prompt and template. With `base`, the model that the run began with answers.
         """
@@ -125,7 +128,7 @@ class LoadedModel:
             saved = dataclasses.replace(saved, recipe=as_recipe(saved.recipe, [f"eval.samples={samples}"]))
         unload_model()
         with open_display() as display:
-            return evaluate_saved_policy(saved, display)
+            return evaluate_saved_policy(saved, display.follow)
 
     @public
     def export(
@@ -141,11 +144,11 @@ class LoadedModel:
         """Writes an export as `grpo-lite export` does, prints how well it matches, and returns its folder."""
         from grpo_lite.display.output import out as stdout
         from grpo_lite.display.output import say
-        from grpo_lite.export.exporting import Options, export_policy
+        from grpo_lite.export.exporting import ExportOptions, export_policy
 
         if not self._saved.run:
             raise InputError("Only a run can be exported, and this is a recipe. Train it first.")
-        options = Options(format, base, dtype, quantize, force)
+        options = ExportOptions(format, base, dtype, quantize, force)
         unload_model()
         for line in export_policy(self._saved, Path(out), options, self._picked_best):
             say(line, console=stdout)

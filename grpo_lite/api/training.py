@@ -1,8 +1,8 @@
 """`grpo_lite.train`."""
 
-import contextlib
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from grpo_lite.display.choice import open_display
 from grpo_lite.recipe import Recipe
 from grpo_lite.recipe.objects import functions_in
 from grpo_lite.run.folder import RunFolder, default_folder
-from grpo_lite.run.watcher import Watcher
+from grpo_lite.training.watcher import Watcher
 
 
 @public
@@ -24,8 +24,6 @@ def train(
     on_step: Callable[[dict[str, Any]], object] | None = None,
     overrides: Sequence[str] | None = None,
     progress: bool = True,
-    _watcher: Watcher | None = None,
-    _owns_stdout: bool = False,
 ) -> Path:
     """Trains by `recipe` into the run folder `out` (default: a new one under `runs/`), and returns that folder.
 
@@ -33,6 +31,18 @@ def train(
     """
     if on_step is not None and not callable(on_step):
         raise InputError("on_step should be a function that takes a step's metrics, such as print.")
+    return run_training(recipe, out, resume, overrides, lambda: open_display(progress), on_step)
+
+
+def run_training(
+    recipe: RecipeLike,
+    out: str | os.PathLike[str] | None,
+    resume: bool,
+    overrides: Sequence[str] | None,
+    open_watcher: Callable[[], AbstractContextManager[Watcher]],
+    on_step: Callable[[dict[str, Any]], object] | None = None,
+) -> Path:
+    """Does the work of both `train` and the command, which differ in their display."""
     loaded = as_recipe(recipe, overrides)
     if out is None and not isinstance(recipe, Recipe):
         is_run = resume and RunFolder(Path(recipe)).is_run
@@ -40,12 +50,13 @@ def train(
     if out and resume:
         loaded = with_known_functions(loaded, RunFolder(Path(out)))
 
-    from grpo_lite.training import trainer  # torch is slow to import, and a mistake in the recipe need not wait
-
-    def remember_functions(run_id: str) -> None:
-        if functions := functions_in(loaded):
-            known_functions[run_id] = functions
+    # torch is slow to import, and a mistake in the recipe need not wait for it.
+    from grpo_lite.training import trainer
+    from grpo_lite.training.setup import open_session
 
     unload_model()
-    with contextlib.nullcontext(_watcher) if _watcher else open_display(progress, _owns_stdout) as watcher:
-        return trainer.train(loaded, out, resume, watcher, on_step, remember_functions)
+    with open_watcher() as watcher, open_session(loaded, out, resume, watcher) as session:
+        if session.recorder and (functions := functions_in(loaded)):
+            known_functions[session.recorder.info["id"]] = functions
+        trainer.train(session, on_step)
+        return session.folder.path

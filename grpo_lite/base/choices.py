@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-GB = 2**30  # as cards are sold
+GB = 2**30  # as GPUs are sold
 
 
 @dataclass(frozen=True)
@@ -10,8 +10,8 @@ class RolloutPlan:
     width: int  # most completions that decode at once
     prompts: int  # most prompts that they continue
     prefill_tokens: int
-    slab_bytes: int  # for the cache's pages; dense copies of the weights borrow what no token needs
-    keep: bool = False  # hold the slab through the update, so that its CUDA graphs serve the next rollout
+    cache_bytes: int  # for the cache's pages; dequantised weights borrow what no token needs
+    keep: bool = False  # hold the KV cache's memory through the update, so that its CUDA graphs serve the next rollout
     split_products: bool = False  # multiply by a large NF4 weight in parts, in case bitsandbytes dequantises it
 
 

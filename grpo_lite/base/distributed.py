@@ -35,7 +35,7 @@ class World:
         return tensor
 
     def gather(self, share: Sequence[T]) -> list[T]:
-        """The inverse of `share_of`, on every process. For small things, never for tensors."""
+        """Undoes `share_of`, on every process. It is for small objects, never for tensors."""
         if self.size == 1:
             return list(share)
         shares: list[Any] = [None] * self.size

@@ -24,21 +24,21 @@ class RunError(RuntimeError, Explained):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The nearest known name, or else all of them."""
+    """Returns the nearest known name, or else all of them."""
     names = list(known)
     nearest = difflib.get_close_matches(name, names, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names[:40])}."
 
 
 def brief(value: object, limit: int = 300) -> str:
-    """Someone else's text or exception, on one line."""
+    """Returns someone else's text or exception, on one line."""
     text = f"{type(value).__name__}: {value}" if isinstance(value, BaseException) else str(value)
     text = " ".join(text[: 20 * limit].split())
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def explain(error: BaseException) -> str:
-    """Any failure in the user's terms: ours as it is, a file's with its fix, and the rest as the bug that it is."""
+    """Words any failure for the user: ours as it is, a file's with its fix, and the rest as the bug that it is."""
     if isinstance(error, InputError | RunError):
         return str(error)
     if isinstance(error, OSError):
@@ -51,7 +51,7 @@ def explain(error: BaseException) -> str:
 
 
 def hub_hint(otherwise: str) -> str:
-    """What to try when something cannot be loaded from the Hub."""
+    """Returns what to try when something cannot be loaded from the Hub."""
     for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_DATASETS_OFFLINE"):
         if os.environ.get(name, "").upper() in ("1", "ON", "YES", "TRUE"):
             return (

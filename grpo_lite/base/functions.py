@@ -11,6 +11,7 @@ from typing import Any, Self
 import cloudpickle
 
 from grpo_lite.base.errors import InputError, brief
+from grpo_lite.base.wording import option
 
 IN_MEMORY = "<python>:"
 
@@ -46,17 +47,17 @@ def is_users(target: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Packed:
+class Pickled:
     pickled: bytes
     search_path: tuple[str, ...]  # for the modules that it refers to
 
 
-def pack(target: str) -> str | Packed:
-    """As a worker can load it: a `Function` with all that it refers to, as that is now."""
+def pack(target: str) -> str | Pickled:
+    """Returns the target in a form that a worker can load. A `Function` is pickled with all that it refers to."""
     name = target.removeprefix(IN_MEMORY)
     if isinstance(target, Function):
         try:
-            return Packed(cloudpickle.dumps(target.value), tuple(sys.path))
+            return Pickled(cloudpickle.dumps(target.value), tuple(sys.path))
         except Exception as error:
             raise InputError(
                 f"{name} runs in a process of its own, and cannot be copied there ({brief(error, 150)}). "
@@ -66,6 +67,7 @@ def pack(target: str) -> str | Packed:
         raise InputError(
             f"This needs {name} again, which was a Python object: a run keeps only its name. In Python, give the "
             "recipe that holds it, to train(recipe, out=RUN, resume=True) or to load(RUN, functions_from=recipe). "
-            f"Or put it into a file, and replace {target} with file.py:{name}, in the run's recipe.yaml or by --set."
+            f"Or put it into a file, and replace {target} with file.py:{name}, in the run's recipe.yaml "
+            f"or by {option('overrides')}."
         )
     return target

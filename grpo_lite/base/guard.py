@@ -19,7 +19,9 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def start_guarded(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
-    """In a session of its own, so that Ctrl-C and a closed terminal are the caller's alone to handle."""
+    """Starts the command in a session of its own, so that Ctrl-C and a closed terminal are the caller's alone to
+    handle.
+    """
     guard = [sys.executable, "-P", __file__, str(os.getpid()), *command]
     return subprocess.Popen(guard, start_new_session=True, **options)
 
@@ -37,7 +39,7 @@ def stop_guarded(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _kill_descendants(pid: int) -> None:
-    """Again and again, since they may be starting more."""
+    """Kills them repeatedly, since they may be starting more."""
     with contextlib.suppress(psutil.Error):
         for _ in range(100):
             if not (alive := list(filter(_is_alive, psutil.Process(pid).children(recursive=True)))):
@@ -56,7 +58,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _reap_orphans(command_pid: int) -> None:
-    """Or a long run would collect zombies."""
+    """Waits for orphaned processes, or a long run would collect zombies."""
     with contextlib.suppress(ChildProcessError):
         while sys.platform == "linux" and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
             if ended.si_pid == command_pid:

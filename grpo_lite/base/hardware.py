@@ -18,7 +18,7 @@ import torch
 from grpo_kernels import Backend, triton_problem
 from grpo_lite.base.errors import InputError
 from grpo_lite.base.fallbacks import fall_back
-from grpo_lite.base.nvidia import build_to_install, list_cards
+from grpo_lite.base.nvidia import build_to_install, list_gpus
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ _M_MMAP_THRESHOLD = -3  # mallopt's number for it
 _capped: set[torch.device] = set()
 
 
-def hand_back_cards() -> None:
-    """For a program that goes on, such as a notebook: lifts the cap, and frees what is no longer in use."""
+def release_gpus() -> None:
+    """Lifts the memory cap and frees what is no longer in use, for a program that goes on, such as a notebook."""
     gc.collect()
     while _capped:
         torch.cuda.set_per_process_memory_fraction(1.0, _capped.pop())
@@ -65,12 +65,12 @@ class Hardware:
         return torch.cuda.mem_get_info(self.device)[0] if self.cuda else psutil.virtual_memory().available
 
     def available_bytes(self) -> int:
-        """On a card, what is free and what this process's context has taken already, which the plan counts."""
+        """Returns the free memory. On a GPU that includes this process's CUDA context, which the plan counts."""
         self.release()
         return self.free_bytes() + self.context - CONTEXT_GROWTH
 
     def enforce(self, budget: int, planned: int) -> None:
-        """On a card the allocator raises at the budget: Windows drivers would otherwise spill to RAM and crawl.
+        """On a GPU the allocator raises at the budget: Windows drivers would otherwise spill to RAM and crawl.
 
         A CPU has no such cap. glibc keeps freed blocks, which is faster and can add a half to the
         `planned` peak, so where that would break the budget it is told to return them at once.
@@ -101,7 +101,7 @@ class Hardware:
             control.write_bytes(b"5")
 
     def peak_bytes(self) -> int:
-        """On a card, the allocator's reserved peak. On a CPU, the process's peak resident memory."""
+        """Returns the allocator's reserved peak on a GPU, and the process's peak resident memory on a CPU."""
         if self.cuda:
             return torch.cuda.max_memory_reserved(self.device)
         if sys.platform == "linux":
@@ -116,9 +116,11 @@ class Hardware:
 
 
 def pick_dtype(setting: str, capability: tuple[int, int] | None) -> torch.dtype:
-    """By compute capability (None for a CPU): `is_bf16_supported()` counts emulation, and says yes on a T4."""
+    """Chooses by compute capability (None for a CPU), since `is_bf16_supported()` counts emulation and says yes on a
+    T4.
+    """
     if setting == "bfloat16" and capability and capability < (8, 0):
-        raise InputError("runtime.dtype: this card has no bfloat16. Use auto, float16 or float32.")
+        raise InputError("runtime.dtype: this GPU has no bfloat16. Use auto, float16 or float32.")
     if setting != "auto":
         return getattr(torch, setting)
     if capability is None:
@@ -146,7 +148,7 @@ def pick_hardware(section: RuntimeSection) -> Hardware:
     if cuda:
         context = _open_context(device)
         torch.cuda.set_device(device)
-    if section.device == "auto" and not cuda and (problem := unused_card()):
+    if section.device == "auto" and not cuda and (problem := unused_gpu()):
         log.warning("Running on the CPU, which is far slower. %s", problem)
     dtype = pick_dtype(section.dtype, torch.cuda.get_device_capability(device) if cuda else None)
     backend: Backend = "torch"
@@ -189,7 +191,7 @@ def _open_context(device: torch.device) -> int:
     """Starts CUDA on `device`, and returns the bytes that takes: by the driver's count before and after."""
 
     def used() -> dict[str, int]:
-        return {card.uuid: card.used_bytes for card in list_cards() if card.used_bytes is not None}
+        return {gpu.uuid: gpu.used_bytes for gpu in list_gpus() if gpu.used_bytes is not None}
 
     before = {} if torch.cuda.is_initialized() else used()
     _require_kernels(device)
@@ -210,22 +212,22 @@ def _warm_up(device: torch.device) -> None:
     (x @ x).sum().backward()
 
 
-def unused_card() -> str | None:
-    """If the machine has an NVIDIA card that torch cannot use: why, and the remedy."""
+def unused_gpu() -> str | None:
+    """Returns the cause and the remedy if the machine has an NVIDIA GPU that torch cannot use."""
     if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
-    if not (cards := list_cards()):
+    if not (gpus := list_gpus()):
         if sys.platform == "linux" and Path("/proc/driver/nvidia/version").exists():
-            return "An NVIDIA driver is loaded, but `nvidia-smi` fails. Restart the machine, or reinstall the driver."
+            return "An NVIDIA driver is loaded, but does not answer. Restart the machine, or reinstall the driver."
         return None
-    found = f"This machine has an {cards[0].name}, but"
+    found = f"This machine has an {gpus[0].name}, but"
     if not torch.version.cuda:
         return (
             f"{found} this build of torch has no CUDA. Run `pip uninstall torch`, then install a CUDA build "
             "with the command that pytorch.org gives for your system."
         )
     return (
-        f"{found} torch's CUDA {torch.version.cuda} cannot start on its driver, {cards[0].driver}. Update the driver, "
+        f"{found} torch's CUDA {torch.version.cuda} cannot start on its driver, {gpus[0].driver}. Update the driver, "
         "or install a build of torch for the CUDA version that `nvidia-smi` shows."
     )
 
@@ -234,14 +236,14 @@ def _pick_device(setting: str) -> torch.device:
     if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        cause = "no card or driver was found" if torch.version.cuda else "this build of torch has no CUDA"
-        remedy = unused_card() or "Fix that, or set runtime.device=cpu."
+        cause = "no GPU or driver was found" if torch.version.cuda else "this build of torch has no CUDA"
+        remedy = unused_gpu() or "Fix that, or set runtime.device=cpu."
         raise InputError(f"runtime.device is {setting}, but {cause}. {remedy}")
     index = int(setting.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise InputError(
-            f"There is no card {index}: this machine has {torch.cuda.device_count()}, numbered from 0. "
-            "Change runtime.device, or start no more processes than there are cards."
+            f"There is no GPU {index}: this machine has {torch.cuda.device_count()}, numbered from 0. "
+            "Change runtime.device, or start no more processes than there are GPUs."
         )
     return torch.device("cuda", index)
 

@@ -1,36 +1,40 @@
-"""What the NVIDIA driver says of this machine's cards, whether or not torch can use them."""
+"""What the NVIDIA driver says of this machine's GPUs, whether or not torch can use them."""
 
+import contextlib
 import re
-import shutil
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import pynvml
+
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     uuid: str
     name: str
     driver: str
     used_bytes: int | None  # by all programs
 
 
-def list_cards() -> list[Card]:
-    """Empty where there is no driver, or it does not answer."""
-    if not (program := shutil.which("nvidia-smi")):
-        return []
-    query = [program, "--query-gpu=uuid,driver_version,memory.used,name", "--format=csv,noheader,nounits"]
+def list_gpus() -> list[Gpu]:
+    """Returns an empty list where there is no driver, or where it does not answer."""
     try:
-        done = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=20, check=True)
-    except (OSError, subprocess.SubprocessError):
+        pynvml.nvmlInit()
+        try:
+            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            return [_describe(handle) for handle in handles]
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
         return []
-    lines = (
-        [field.strip() for field in line.split(",", 3)] for line in done.stdout.splitlines() if line.count(",") >= 3
-    )
-    return [
-        Card(uuid.removeprefix("GPU-"), name, driver, int(used) * 2**20 if used.isdecimal() else None)
-        for uuid, driver, used, name in lines
-    ]
+
+
+def _describe(handle: object) -> Gpu:
+    used = None
+    with contextlib.suppress(pynvml.NVMLError):  # not every device reports it
+        used = pynvml.nvmlDeviceGetMemoryInfo(handle).used
+    uuid = pynvml.nvmlDeviceGetUUID(handle).removeprefix("GPU-")
+    return Gpu(uuid, pynvml.nvmlDeviceGetName(handle), pynvml.nvmlSystemGetDriverVersion(), used)
 
 
 def build_to_install(capability: tuple[int, int], architectures: Sequence[str]) -> str | None:

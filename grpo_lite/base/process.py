@@ -32,7 +32,7 @@ class WorkerError(RunError):
 
 
 class Worker:
-    """Started at the first call, and again after a time-out or a crash."""
+    """A process for the user's code. It starts at the first call, and again after a time-out or a crash."""
 
     def __init__(self, target: str, preload: str = "", kind: str = "reward") -> None:
         """`kind` is a key of `worker.CALLERS`."""

@@ -14,7 +14,7 @@ SECONDS = 3  # between lines
 
 
 def with_progress(items: Iterable[T], activity: str, total: int, each: int = 1) -> Iterator[T]:
-    """An item stands for `each` of the `total` rows."""
+    """Yields the items, and logs how far it is every few seconds. An item stands for `each` of the `total` rows."""
     due = time.monotonic() + SECONDS
     for done, item in enumerate(items):
         if time.monotonic() >= due:

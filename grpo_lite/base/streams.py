@@ -28,14 +28,17 @@ class _Forgiving:
             self._silence()
 
     def _silence(self) -> None:
-        """At the descriptor, so that what is still buffered, and later child processes, find a way out too."""
+        """Redirects the descriptor, so that what is still buffered, and later child processes, find a way out too."""
         with contextlib.suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
 @contextlib.contextmanager
 def forgiving_output() -> Iterator[None]:
-    """Only for output that reports on work. Where the output is the result, losing it must be an error."""
+    """Ignores errors from a closed terminal or pipe.
+
+    Only for output that reports on work. Where the output is the result, losing it must be an error.
+    """
     streams = sys.stdout, sys.stderr
     forgiving: Any = [_Forgiving(stream) for stream in streams]
     sys.stdout, sys.stderr = forgiving
@@ -48,7 +51,10 @@ def forgiving_output() -> Iterator[None]:
 
 
 def open_closed_streams() -> None:
-    """Started with `2>&-`, the next file to be opened would get that descriptor, and everything printed."""
+    """Opens the null device for any standard stream that is closed.
+
+    Started with `2>&-`, the next file to be opened would get that descriptor, and everything printed.
+    """
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)

@@ -22,7 +22,7 @@ _MARKS = [
 
 
 def as_text(value: Any) -> str:
-    """A cell as text, however it was stored: 18, 18.0 and "18" are all "18". Empty for null and NaN."""
+    """Returns a cell as text, however it was stored: 18, 18.0 and "18" are all "18". Empty for null and NaN."""
     if type(value) is str:
         return value.strip()
     if value is None or (isinstance(value, float) and math.isnan(value)):
@@ -35,7 +35,7 @@ def as_text(value: Any) -> str:
 
 
 def read_text(path: Path, max_bytes: int, encoding: str | None = None) -> str:
-    """The file's text with `\\n` line ends and no byte-order mark."""
+    """Returns the file's text with `\\n` line ends and no byte-order mark."""
     try:
         if path.stat().st_size > max_bytes:
             raise InputError(f"{path} is over the limit of {max_bytes / 2**20:g} MB for this kind of file.")

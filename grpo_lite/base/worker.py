@@ -20,7 +20,7 @@ from typing import Any
 import cloudpickle
 
 from grpo_lite.base.errors import brief, suggest
-from grpo_lite.base.functions import Packed
+from grpo_lite.base.functions import Pickled
 from grpo_lite.base.process import Reply
 from grpo_lite.base.streams import forgiving_output
 
@@ -39,7 +39,7 @@ class _WatchedState(SimpleNamespace):
 
 
 def _module_name(file: Path) -> str:
-    """Also lets the file import its neighbours, and from the package that it lies in."""
+    """Names the file's module, and lets it import its neighbours and from the package that it lies in."""
     parts, root = [file.stem], file.parent
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         parts, root = [root.name, *parts], root.parent
@@ -62,9 +62,9 @@ def _module(home: str) -> ModuleType:
     return importlib.import_module(home)
 
 
-def load(target: str | Packed) -> Callable[..., Any]:
-    """`file.py:name`, `module:name`, or the object itself."""
-    if isinstance(target, Packed):
+def load(target: str | Pickled) -> Callable[..., Any]:
+    """Loads `file.py:name`, `module:name`, or a pickled object."""
+    if isinstance(target, Pickled):
         sys.path[:0] = [folder for folder in target.search_path if folder not in sys.path]
         unpacked = pickle.loads(target.pickled)
         _USERS_FILES.update([unpacked.__code__.co_filename] if hasattr(unpacked, "__code__") else [])
@@ -86,9 +86,9 @@ class Snapshot:
     attributes: dict[str, bytes]
 
     @classmethod
-    def of(cls, instance: Any, target: str | Packed) -> "Snapshot":
+    def of(cls, instance: Any, target: str | Pickled) -> "Snapshot":
         attributes, kind = {}, pickle.dumps(SimpleNamespace)
-        dumps: Any = cloudpickle.dumps if isinstance(target, Packed) else pickle.dumps
+        dumps: Any = cloudpickle.dumps if isinstance(target, Pickled) else pickle.dumps
         with contextlib.suppress(Exception):
             kind = dumps(type(instance))
         for name in (*getattr(instance, "__dict__", ()), *getattr(instance, "__slots__", ())):
@@ -123,7 +123,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _built_in(value: Any) -> Any:
-    """The parent cannot unpickle a class from the user's file."""
+    """Converts to built-in types, since the parent cannot unpickle a class from the user's file."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {str(key): _built_in(inner) for key, inner in value.items()}
@@ -145,7 +145,7 @@ def _call_reward(function: Callable[..., Any], arguments: dict[str, Any], finish
 
 
 def _call_on_rows(function: Callable[..., Any], arguments: dict[str, Any], finish: Finish) -> Reply:
-    """For each row, what it became or what went wrong."""
+    """Returns, for each row, what it became or what went wrong."""
     results: list[tuple[Any, str | None]] = []
     for row in arguments["rows"]:
         try:
@@ -156,7 +156,7 @@ def _call_on_rows(function: Callable[..., Any], arguments: dict[str, Any], finis
 
 
 def _call_directly(function: Callable[..., Any], arguments: dict[str, Any], finish: Finish) -> Reply:
-    """For a function of our own, which calls the user's."""
+    """Calls a function of our own, which calls the user's."""
     return Reply(function(finish, **arguments))
 
 
@@ -173,7 +173,7 @@ def main(preload: str, kind: str) -> None:
         _serve(pickle.load(requests), preload, kind, requests, replies)
 
 
-def _serve(target: str | Packed, preload: str, kind: str, requests: Any, replies: Any) -> None:
+def _serve(target: str | Pickled, preload: str, kind: str, requests: Any, replies: Any) -> None:
     def send(reply: Reply) -> None:
         replies.write(pickle.dumps(reply))
         replies.flush()

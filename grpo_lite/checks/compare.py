@@ -18,7 +18,7 @@ ADAPTER_STRENGTH = 0.15  # of a trial adapter's change to the weights, relative 
 
 
 def attempt(check: Callable[..., Problem], *args: object) -> Problem:
-    """The check's own finding, or the exception that it raised."""
+    """Returns the check's own finding, or the exception that it raised."""
     try:
         return check(*args)
     except Exception as error:
@@ -32,20 +32,23 @@ def random_tensor(hardware: Hardware, *shape: int, seed: int = 0) -> Tensor:
 
 
 def relative_error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The worst of the pairs; NaN if any is."""
+    """Returns the worst relative error among the pairs, or NaN if any is NaN."""
     norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
     return torch.stack([norm(a - b) / norm(b) for a, b in zip(got, expected, strict=True)]).max().item()
 
 
 def disagreement(got: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> Problem:
-    """For the results of one operation."""
+    """Describes how the results of one operation differ, if that is more than rounding."""
     error = relative_error(got, expected)
     return None if error <= (1e-3 if dtype == torch.float32 else 0.03) else f"its result is off by {error:.2%}"
 
 
 @contextlib.contextmanager
 def trial_adapter(adapter: Adapter) -> Iterator[None]:
-    """A new adapter is zero, so a path that dropped it would pass. This one is random, and is undone afterwards."""
+    """Makes the adapter random for a while.
+
+    A new adapter is zero, so a path that dropped it would pass. This one is random, and is undone afterwards.
+    """
     saved, generator = adapter.weights.to("cpu", copy=True), torch.Generator().manual_seed(0)
     try:
         for layer, (a, b) in adapter.pairs(adapter.named(adapter.weights)).items():

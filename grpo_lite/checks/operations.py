@@ -22,19 +22,19 @@ from grpo_lite.model.mixers import SelfAttention
 from grpo_lite.model.packing import pack_groups
 from grpo_lite.model.policy import Policy
 from grpo_lite.model.spec import Attention, Recurrence
-from grpo_lite.rollout.batch import Batch, Row, Shape
+from grpo_lite.rollout.batch import Batch, DecodeRow, Shape
 from grpo_lite.rollout.cache import PAGE, RESERVED_PAGES, pages_for
 from grpo_lite.rollout.weights import FUSED_ROWS, DecodingWeights
 
 
 def _with_few_heads(attention: Attention) -> Attention:
-    """The same head size and grouping, in less memory."""
+    """Returns attention with the same head size and grouping, in less memory."""
     key_heads = min(attention.key_heads, 2)
     return dataclasses.replace(attention, heads=attention.heads // attention.key_heads * key_heads, key_heads=key_heads)
 
 
 def fused_attention_problem(hardware: Hardware, attention: Attention) -> Problem:
-    """Values and gradients of the fused and the tiled attention, over uneven segments of several key tiles."""
+    """Compares values and gradients of the fused and the tiled attention, over uneven segments of several key tiles."""
     attention = dataclasses.replace(_with_few_heads(attention), softcap=None, window=None)
     prefix = [0] * 70
     packed = pack_groups([(prefix + [1] * 140, [[0] * 150, [0]]), (prefix + [2] * 6, [[0] * 37])])
@@ -52,7 +52,7 @@ def fused_attention_problem(hardware: Hardware, attention: Attention) -> Problem
 
 
 def loss_kernel_problem(hardware: Hardware, head: Head) -> Problem:
-    """Values and gradients of Triton's kernels and PyTorch's, from hidden states to the loss."""
+    """Compares values and gradients of Triton's kernels and PyTorch's, from hidden states to the loss."""
     targets = torch.tensor([0, 1, len(head.weight) - 1], device=hardware.device)
     advantages, shifts = (torch.tensor(x, device=hardware.device) for x in ([1.0, -1.0, 0.5], [0.5, -0.5, 0.01]))
 
@@ -67,14 +67,14 @@ def loss_kernel_problem(hardware: Hardware, head: Head) -> Problem:
 
 
 def decode_attention_problem(hardware: Hardware, attention: Attention) -> Problem:
-    """Fused against PyTorch: rows that share a prompt, span several key tiles and reach past the window."""
+    """Compares the fused kernel with PyTorch, on rows that share a prompt, span several tiles and pass the window."""
     attention = _with_few_heads(attention)
     prompt_length = 150 + min(attention.window or 0, 4096)
     pages = list(range(RESERVED_PAGES, RESERVED_PAGES + pages_for(prompt_length) + 16))[::-1]
     rows = [
-        Row(0, 0, pages[16:], prompt_length, pages[:13], 200, ()),
-        Row(0, 1, pages[13:14], 5, pages[14:15], 1, ()),
-        Row(0, 0, pages[16:], prompt_length, pages[15:16], PAGE, ()),
+        DecodeRow(0, 0, pages[16:], prompt_length, pages[:13], 200, ()),
+        DecodeRow(0, 1, pages[13:14], 5, pages[14:15], 1, ()),
+        DecodeRow(0, 0, pages[16:], prompt_length, pages[15:16], PAGE, ()),
     ]
     batch = Batch(Shape(len(rows), 2, 2, len(pages) - 16, 13), hardware.device)
     batch.load(rows)
@@ -94,7 +94,7 @@ def decode_attention_problem(hardware: Hardware, attention: Attention) -> Proble
 
 
 def _delta_inputs(hardware: Hardware, mixer: Recurrence, tokens: int) -> list[Tensor]:
-    """q, k, v, g and beta, with a decay slow enough for a state to matter."""
+    """Returns q, k, v, g and beta, with a decay slow enough for a state to matter."""
     shapes = (mixer.key_heads, mixer.key_size), (mixer.key_heads, mixer.key_size), (mixer.heads, mixer.value_size)
     q, k, v = (random_tensor(hardware, tokens, *shape, seed=at) for at, shape in enumerate(shapes))
     g, beta = random_tensor(hardware, 2, tokens, mixer.heads, seed=3).float().sigmoid()
@@ -102,7 +102,7 @@ def _delta_inputs(hardware: Hardware, mixer: Recurrence, tokens: int) -> list[Te
 
 
 def delta_rule_problem(hardware: Hardware, mixer: Recurrence) -> Problem:
-    """Values, states and gradients of flash-linear-attention's kernels and PyTorch's, through two forks."""
+    """Compares values, states and gradients of flash-linear-attention's kernels and PyTorch's, through two forks."""
     lengths, starts = [70, 5, 1, 66], [0, 1, 2, 2]
     inputs = _delta_inputs(hardware, mixer, sum(lengths))
     given = random_tensor(hardware, 1, mixer.heads, mixer.key_size, mixer.value_size).float()
@@ -129,7 +129,7 @@ def delta_step_problem(hardware: Hardware, mixer: Recurrence) -> Problem:
 
 
 def layer_kernel_problem(policy: Policy) -> Problem:
-    """The fused RoPE, norm, activation, dithered sum and int8 head against PyTorch's."""
+    """Checks the fused RoPE, norm, activation, dithered sum and int8 head against PyTorch's."""
     hardware, spec = policy.hardware, policy.spec
     slots = Slots(policy.tensor([1, 0, 1]), policy.tensor([3, 0, PAGE - 1]))
 
@@ -142,10 +142,10 @@ def layer_kernel_problem(policy: Policy) -> Problem:
             results.append(add_dithered(hidden.clone(), update, dither_noise(spec.hidden, hardware.device), backend))
         if policy.head and policy.head.weight_scales is not None:
             results.append(policy.head.logits(random(3, policy.head.weight.shape[1], seed=0), backend))
-        if policy.own:
-            mixer = next(layer.mixer for layer in policy.own.layers if isinstance(layer.mixer, SelfAttention))
-            attention, size, norm = mixer.attention, mixer.attention.head_size, policy.own.final_norm.weight
-            rotated = policy.own.angles(slots.page, hardware.dtype).cos.shape[-1]
+        if policy.fused:
+            mixer = next(layer.mixer for layer in policy.fused.layers if isinstance(layer.mixer, SelfAttention))
+            attention, size, norm = mixer.attention, mixer.attention.head_size, policy.fused.final_norm.weight
+            rotated = policy.fused.angles(slots.page, hardware.dtype).cos.shape[-1]
             qkv = random(3, attention.heads + 2 * attention.key_heads, size, seed=2)
             q, k, v = qkv.split([attention.heads, attention.key_heads, attention.key_heads], dim=1)
             (cos, sin), (keys, values) = random(2, 3, 1, rotated, seed=3), qkv.new_zeros((2, 2, k.shape[1], PAGE, size))
@@ -163,7 +163,7 @@ def layer_kernel_problem(policy: Policy) -> Problem:
 
 
 def lora_problem(policy: Policy) -> Problem:
-    """Our layer's output and its three gradients against autograd on the formula, for each shape of layer."""
+    """Checks our layer's output and its three gradients against autograd on the formula, for each shape of layer."""
     hardware, got, expected = policy.hardware, [], []
     by_shape = {
         (layer.out_features, layer.in_features): layer for layer in policy.adapter.pairs(policy.adapter.trained)
@@ -183,14 +183,14 @@ def lora_problem(policy: Policy) -> Problem:
 
 
 @torch.no_grad()
-def decoding_weights_problem(policy: Policy, slab_bytes: int, split_products: bool = False) -> Problem:
-    """The sampler's products against the trainer's, for each shape of layer: as dense copies if `slab_bytes` allows."""
+def decoding_weights_problem(policy: Policy, cache_bytes: int, split_products: bool = False) -> Problem:
+    """Checks the sampler's products against the trainer's, from dequantised weights if `cache_bytes` allows."""
     hardware, got, expected = policy.hardware, [], []
-    slab = torch.empty(slab_bytes // hardware.dtype.itemsize, dtype=hardware.dtype, device=hardware.device)
-    projections = DecodingWeights(policy, slab, split_products).projections.values()
+    memory = torch.empty(cache_bytes // hardware.dtype.itemsize, dtype=hardware.dtype, device=hardware.device)
+    projections = DecodingWeights(policy, memory, split_products).projections.values()
     for projection in {(x.elements, *x.widths): x for x in projections}.values():
-        if projection.mergeable and projection.elements <= len(slab):
-            projection.merge_into(slab[: projection.elements])
+        if projection.mergeable and projection.elements <= len(memory):
+            projection.merge_into(memory[: projection.elements])
         for rows in (1, 8, 32, FUSED_ROWS + 1):  # bitsandbytes' kernel depends on them, and so does ours
             x = random_tensor(hardware, rows, projection.layers[0].in_features)
             got += [out[-8:].clone() for out in projection(x)]

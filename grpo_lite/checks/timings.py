@@ -1,4 +1,4 @@
-"""Timing the paths whose order depends on the card, and taking the faster of each pair."""
+"""Timing the paths whose order depends on the GPU, and taking the faster of each pair."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from grpo_lite.base.choices import RolloutPlan
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.checks.compare import random_tensor
 from grpo_lite.model.policy import Policy
-from grpo_lite.rollout.batch import Row
+from grpo_lite.rollout.batch import DecodeRow
 from grpo_lite.rollout.cache import PAGE, RESERVED_PAGES, pages_for
 from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.graphs import GraphChecks
@@ -19,10 +19,10 @@ from grpo_lite.rollout.trajectory import SamplingParams
 # Milliseconds with a path and without it, by the path's name in `Paths`.
 Timings = dict[str, tuple[float, float]]
 
-SLOW_SIDE = {"decode_kernels": "torch", "dense_copies": False, "loss_kernels": "torch"}
+SLOW_SIDE = {"decode_kernels": "torch", "dequantised_weights": False, "loss_kernels": "torch"}
 LABELS = {
     "decode_kernels": ("decode step with Triton's kernels", "with PyTorch's"),
-    "dense_copies": ("decode step from dense copies", "from the stored weights"),
+    "dequantised_weights": ("decode step from dequantised weights", "from the stored weights"),
     "loss_kernels": ("log-probs of a head chunk with Triton's kernels", "with PyTorch's"),
 }
 TYPICAL_TOKENS = 128  # of a prompt, and of a running completion
@@ -38,7 +38,7 @@ def describe(timings: Timings) -> list[str]:
 
 
 def time_paths(policy: Policy, params: SamplingParams, plan: RolloutPlan, head_chunk: int) -> Timings:
-    """On the whole model and the run's own plan: a layer alone would sit in the card's cache."""
+    """Times each pair of paths on the whole model and the run's own plan: one layer would sit in the GPU's L2 cache."""
     timings: Timings = {}
     paths, may_choose_kernels = policy.paths, not policy.hardware.insists_on_backend
     if paths.shared_prompts:
@@ -47,14 +47,17 @@ def time_paths(policy: Policy, params: SamplingParams, plan: RolloutPlan, head_c
             timings["decode_kernels"] = best, time_decode_step(policy.taking(decode_kernels="torch"), params, plan)[0]
             policy, best = faster_paths(policy, timings), min(timings["decode_kernels"])
         if copies:
-            timings["dense_copies"] = best, time_decode_step(policy.taking(dense_copies=False), params, plan)[0]
+            timings["dequantised_weights"] = (
+                best,
+                time_decode_step(policy.taking(dequantised_weights=False), params, plan)[0],
+            )
     if policy.head and paths.loss_kernels == "triton" and may_choose_kernels:
         timings["loss_kernels"] = _head_chunk(policy, "triton", head_chunk), _head_chunk(policy, "torch", head_chunk)
     return timings
 
 
 def milliseconds(hardware: Hardware, work: Callable[[], object]) -> float:
-    """The least of a few runs, after one that compiles and captures."""
+    """Returns the least of a few runs, after one that compiles and captures."""
     times = []
     for _ in range(REPEATS + 1):
         start = hardware.clock()
@@ -64,7 +67,7 @@ def milliseconds(hardware: Hardware, work: Callable[[], object]) -> float:
 
 
 def time_decode_step(policy: Policy, params: SamplingParams, plan: RolloutPlan) -> tuple[float, int]:
-    """Milliseconds, and how many dense copies took part."""
+    """Returns the milliseconds of a decode step, and how many dequantised weights took part."""
     try:
         with torch.inference_mode():
             return _time_decoder(Decoder(policy, params, dataclasses.replace(plan, keep=False), GraphChecks()))
@@ -84,13 +87,13 @@ def _time_decoder(decoder: Decoder) -> tuple[float, int]:
     cached = pool.take(min(pool.available, (prompts + width) * pages))
     decoder.prepare(pool, [])
 
-    def run_of_pages(at: int) -> list[int]:  # in a slab too small for every row, they overlap
+    def run_of_pages(at: int) -> list[int]:  # in a KV cache too small for every row, they overlap
         return [cached[(at * pages + page) % len(cached)] for page in range(pages)]
 
     steps = min(decoder.max_steps, params.max_new_tokens)
     prompt_length, length = tokens // 2, min(tokens, params.max_new_tokens) - steps
     rows = [
-        Row(
+        DecodeRow(
             0,
             at // params.group_size,
             run_of_pages(at // params.group_size),

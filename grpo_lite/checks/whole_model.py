@@ -31,22 +31,25 @@ TRIES = 3  # texts that a 16-bit check must fail on
 
 
 def _prompts(probe: Tokens) -> list[Tokens]:
-    """Of 24 tokens, these share a page and then part."""
+    """Returns two prompts that share a page of the KV cache and then differ."""
     return [probe, probe[: 5 * len(probe) // 6]]
 
 
-def logprob_problem(policy: Policy, probe: Tokens, slab_bytes: int, split_products: bool = False) -> Problem:
-    """Samples and scores our way. Dense copies stand in for as many layers as `slab_bytes` holds."""
-    return _lasting_problem(policy, probe, lambda text: _compare_logprobs(policy, text, slab_bytes, split_products))
+def logprob_problem(policy: Policy, probe: Tokens, cache_bytes: int, split_products: bool = False) -> Problem:
+    """Samples and scores our way. Dequantised weights stand in for as many layers as `cache_bytes` holds."""
+    return _lasting_problem(policy, probe, lambda text: _compare_logprobs(policy, text, cache_bytes, split_products))
 
 
 def gradient_problem(policy: Policy, probe: Tokens, plan: UpdatePlan) -> Problem:
-    """Ours, with each saving that `plan` makes, against autograd through the stock layers and the full logits."""
+    """Checks our gradient, with each saving in `plan`, against autograd through transformers' modules."""
     return _lasting_problem(policy, probe, lambda text: _compare_gradients(policy, text, plan))
 
 
 def _lasting_problem(policy: Policy, probe: Tokens, check: Callable[[Tokens], Problem]) -> Problem:
-    """Where two extreme attention scores nearly tie, one rounding decides a whole token. A bug shows on any text."""
+    """Runs a check on a few texts, and reports a problem only if it shows on all.
+
+    Where two extreme attention scores nearly tie, one rounding decides a whole token. A bug shows on any text.
+    """
     problem = None
     for shift in range(1 if policy.hardware.dtype == torch.float32 else TRIES):
         if not (problem := check([*probe[shift:], *probe[:shift]])):
@@ -54,11 +57,11 @@ def _lasting_problem(policy: Policy, probe: Tokens, check: Callable[[Tokens], Pr
     return problem
 
 
-def _compare_logprobs(policy: Policy, probe: Tokens, slab_bytes: int, split_products: bool) -> Problem:
+def _compare_logprobs(policy: Policy, probe: Tokens, cache_bytes: int, split_products: bool) -> Problem:
     policy = policy.taking(graphs=False)  # each graph checks itself when it is captured
     requests = [Request(prompt, (at,)) for at, prompt in enumerate(_prompts(probe))]
     plan = RolloutPlan(
-        width=TRIAL_ROWS, prompts=2, prefill_tokens=len(probe), slab_bytes=slab_bytes, split_products=split_products
+        width=TRIAL_ROWS, prompts=2, prefill_tokens=len(probe), cache_bytes=cache_bytes, split_products=split_products
     )
     groups = Sampler(policy).sample(requests, SamplingParams(2, TOKENS, (), TEMPERATURE), plan).groups
     batch = [(group.prompt, [completion.tokens for completion in group.completions]) for group in groups]
@@ -84,7 +87,7 @@ def _compare_logprobs(policy: Policy, probe: Tokens, slab_bytes: int, split_prod
 
 
 def _is_rounding(error: float, stock_error: float, tolerance: float) -> bool:
-    """A stock model that overflows excuses nothing."""
+    """Whether our error is near that of transformers' model. A model that overflows excuses nothing."""
     return error <= tolerance + (ERROR_RATIO * stock_error if math.isfinite(stock_error) else 0)
 
 
@@ -118,7 +121,7 @@ def _compare_gradients(policy: Policy, probe: Tokens, plan: UpdatePlan) -> Probl
         return gradient(of, [batch] if of.paths.shared_prompts else singly, savings)
 
     def stock_gradient(of: Policy) -> Tensor:
-        plain = dataclasses.replace(of.taking(shared_prompts=False, own_layers=False), head=None)
+        plain = dataclasses.replace(of.taking(shared_prompts=False, fused_decoder=False), head=None)
         return gradient(plain, singly, UpdatePlan(0, 4, layers))
 
     ours, stock = our_gradient(policy, small), stock_gradient(policy)
@@ -126,15 +129,17 @@ def _compare_gradients(policy: Policy, probe: Tokens, plan: UpdatePlan) -> Probl
     if error <= GRADIENT_TOLERANCE[dtype]:
         return None
     if dtype == torch.float32:
-        return f"the gradient differs from that of the stock layers by {error:.0%}"
+        return f"the gradient differs from that of transformers' modules by {error:.0%}"
     with in_float32(policy) as wide:
         exact = stock_gradient(wide)
         error, stock_error = relative_error([ours], [exact]), relative_error([stock], [exact])
         del ours, stock
         if not _is_rounding(error, stock_error, GRADIENT_TOLERANCE[dtype]):
-            return f"the gradient is {error:.0%} from its fp32 value, against {stock_error:.0%} for the stock layers"
+            return (
+                f"the gradient is {error:.0%} from its fp32 value, against {stock_error:.0%} for transformers' modules"
+            )
         # A bug could hide in a large rounding error. In fp32 it cannot.
         error = relative_error([our_gradient(wide, dataclasses.replace(small, checkpointed_layers=layers))], [exact])
     if error <= GRADIENT_TOLERANCE[dtype]:
         return None
-    return f"even in fp32, the gradient differs from that of the stock layers by {error:.0%}"
+    return f"even in fp32, the gradient differs from that of transformers' modules by {error:.0%}"

@@ -60,7 +60,7 @@ class Chat:
         example = self.answerer.from_prompt([*earlier, asked] if earlier else text, "The conversation")
         self.printed, seed = "", (self.seed, self.replies)
         (answer,) = self.answerer.answer([example], self.temperature, seed, self.base, self._stream)
-        if not self.answerer.player:
+        if not self.answerer.task.episode_runner:
             self._print(answer.text)
         print(flush=True)
         if answer.truncated:

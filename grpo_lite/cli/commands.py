@@ -58,12 +58,14 @@ def train(
     overrides: Overrides = None,
 ) -> None:
     """Train an adapter."""
-    from grpo_lite.api import training
+    from grpo_lite.api.calls import public
+    from grpo_lite.api.training import run_training
+    from grpo_lite.display.choice import open_display
     from grpo_lite.training.interrupts import Interrupted
 
     with forgiving_output():  # the run folder is the result, so a terminal or pipe that closes must not stop the run
         try:
-            training.train(recipe, out, resume=resume, overrides=overrides, _owns_stdout=True)
+            public(run_training)(recipe, out, resume, overrides, lambda: open_display(owns_stdout=True))
         except Interrupted as stop:
             say(stop, "yellow")
             raise typer.Exit(128 + stop.signal) from None

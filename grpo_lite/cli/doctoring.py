@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from grpo_lite.base.hardware import UnsupportedGpuError, pick_hardware, unused_card
+from grpo_lite.base.hardware import UnsupportedGpuError, pick_hardware, unused_gpu
 from grpo_lite.checks.timings import describe
 from grpo_lite.display.output import out, say, table
 from grpo_lite.doctor.benchmark import run_benchmark
@@ -14,18 +14,18 @@ from grpo_lite.planner.for_recipe import plan_recipe
 from grpo_lite.recipe import load_recipe
 
 # The default shape, and the step's size.
-ON_A_CARD = "Qwen2.5-1.5B", ["data.max_prompt_tokens=256", "rollout.max_new_tokens=512"]
+ON_A_GPU = "Qwen2.5-1.5B", ["data.max_prompt_tokens=256", "rollout.max_new_tokens=512"]
 ON_A_CPU = "small", ["data.max_prompt_tokens=64", "rollout.max_new_tokens=32"]
 
 
 def run_doctor(as_json: bool, benchmark: bool, shape: str | None, overrides: Sequence[str]) -> bool:
     """Says whether all is well."""
     try:
-        hardware, gpu_problem = pick_hardware(load_recipe("quickstart", overrides).runtime), unused_card()
+        hardware, gpu_problem = pick_hardware(load_recipe("quickstart", overrides).runtime), unused_gpu()
     except UnsupportedGpuError as error:  # the rest of the report is still worth having
         overrides = [*overrides, "runtime.device=cpu"]
         hardware, gpu_problem = pick_hardware(load_recipe("quickstart", overrides).runtime), str(error)
-    default_shape, sizes = ON_A_CARD if hardware.cuda else ON_A_CPU
+    default_shape, sizes = ON_A_GPU if hardware.cuda else ON_A_CPU
     config = shape_config(shape or default_shape) if benchmark else None
     found = diagnose(hardware, gpu_problem)
     if not as_json:
@@ -57,7 +57,7 @@ def _show_diagnosis(found: dict[str, Any]) -> None:
         say(f"{check['status']:<9}{check['name']}" + (f": {check['detail']}" if check["detail"] else ""), style, out)
     if found["timings"]:
         say(
-            f"\nTimings on {found['timed_model']}; a run on a card times its own model and takes the faster:",
+            f"\nTimings on {found['timed_model']}; a run on a GPU times its own model and takes the faster:",
             console=out,
         )
         for line in describe(found["timings"]):

@@ -16,7 +16,7 @@ class BadRow(Exception):
 
 
 def cell(columns: dict[str, Any], name: str) -> Any:
-    """Dots reach into objects and lists."""
+    """Returns the cell of that name. Dots reach into objects and lists."""
     if name in columns:
         return columns[name]
     if (plain := plain_name(name)) in columns or "." not in name:
@@ -42,7 +42,7 @@ def checked(text: str | bytes) -> str:
 
 
 def structured(value: Any, any_list: bool = False) -> Any:
-    """A list or object that was saved as text, in JSON or as pandas prints it. Anything else stays as it is."""
+    """Returns a list or object that was saved as text, in JSON or as pandas prints it. Anything else stays as it is."""
     if not isinstance(value, str) or not (_STRUCTURE.match(value) or (any_list and value.startswith("["))):
         return value
     try:

@@ -31,7 +31,7 @@ def find_columns(
     source: Source,
     data: Data,
     needed: Sequence[str],
-    first_reading: bool,
+    template_takes_columns: bool,
     gold_may_lack: bool = False,
 ) -> Columns:
     names = {name: plain_name(name) for name in {name: None for _, row in records.rows for name in row}}
@@ -74,14 +74,13 @@ def find_columns(
             find([column], f"Set data.{setting} to the right one.")
 
     def is_gold(name: str) -> bool:
-        """Or holds it, or is a part of it."""
+        """Whether this column is the gold answer, holds it, or is a part of it."""
         golds = [f"{plain_name(gold)}." for gold in (answer, "answer") if gold]
         return any(gold.startswith(f"{plain_name(name)}.") or plain_name(name).startswith(gold) for gold in golds)
 
-    in_template = [name for name in placeholders(data.template or "") if name != "prompt" and not is_gold(name)]
-    in_template = [name for name in in_template if has(name) or (name == "choices" and data.choices)] * (
-        not first_reading
-    )
+    places = placeholders(data.template or "") if template_takes_columns else ()
+    in_template = [name for name in places if name != "prompt" and not is_gold(name)]
+    in_template = [name for name in in_template if has(name) or (name == "choices" and data.choices)]
     if prompt is None and not in_template:
         raise InputError(
             f"data.template must contain {{prompt}}, or a column of {records.source} other than the gold answer's: "

@@ -3,23 +3,23 @@
 import csv
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.base.progress import with_progress
 from grpo_lite.data.records import MAX_CELL, Records
-from grpo_lite.data.tables import HEADER_WITHIN, Layout, add_rows, tidy
+from grpo_lite.data.tables import HEADER_WITHIN, HeaderSpec, add_rows
 
 
-def read_csv(text: str, source: str, layout: Layout, delimiter: str | None, keep_indents: bool) -> Records:
+def read_csv(text: str, source: str, layout: HeaderSpec, delimiter: str | None, tidy: Callable[[str], str]) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
     if layout.columns:
         delimiter, header_line, header = delimiter or _delimiter_for(text, len(layout.columns)), 0, list(layout.columns)
     else:
         delimiter, header_line, header = _find_header(text, layout, delimiter)
-    records, trim = Records(source, delimiter=delimiter), tidy if keep_indents else str.strip
-    rows = ((line, list(map(trim, cells))) for line, cells in _rows(text, delimiter, header_line, source))
+    records = Records(source, delimiter=delimiter)
+    rows = ((line, list(map(tidy, cells))) for line, cells in _rows(text, delimiter, header_line, source))
     add_rows(records, "line", header_line, header, with_progress(rows, f"Reading {source}", text.count("\n")), layout)
     return records
 
@@ -48,8 +48,8 @@ def _rows(text: str, delimiter: str, after_line: int, source: str) -> Iterator[t
         ) from error
 
 
-def _find_header(text: str, layout: Layout, delimiter: str | None) -> tuple[str, int, list[str]]:
-    """Under any delimiter."""
+def _find_header(text: str, layout: HeaderSpec, delimiter: str | None) -> tuple[str, int, list[str]]:
+    """Returns the delimiter, the header's line number and its cells."""
     best: tuple[tuple[bool, bool, int, int], str, list[str]] = (False, False, -(2**31), 0), ",", []
     for candidate in delimiter or ",;\t|":
         reader = _reader(text[: MAX_CELL // 2], candidate)
@@ -61,7 +61,10 @@ def _find_header(text: str, layout: Layout, delimiter: str | None) -> tuple[str,
 
 
 def _delimiter_for(text: str, width: int) -> str:
-    """The one that gives the most rows of that width. Of equals the rarest in prose, since `1,5` may be a number."""
+    """Returns the delimiter that gives the most rows of that width.
+
+    Ties go to the rarest in prose: `1,5` may be a number.
+    """
 
     def fitting(delimiter: str) -> int:
         rows = itertools.islice(_reader(text[: MAX_CELL // 2], delimiter), 20 * HEADER_WITHIN)

@@ -1,4 +1,4 @@
-"""A recipe's training and held-out examples, and the order in which training meets them."""
+"""A recipe's training and held-out examples: splitting the rows, and tokenising them."""
 
 import contextlib
 import functools
@@ -15,6 +15,7 @@ from pathlib import Path
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.base.progress import with_progress
+from grpo_lite.data.order import UniformOrder, shuffled
 from grpo_lite.data.prompts import Prompter, opened_thinking
 from grpo_lite.data.records import plain_name
 from grpo_lite.data.rows import Needs, Row, read_rows, report
@@ -50,7 +51,7 @@ class Splits:
 
 
 def tell_apart_by_columns(train: Sequence[Row], rows: Sequence[Row]) -> None:
-    """For a game whose rows mostly say the same, such as "Guess my number", with the secret in a column."""
+    """Tells rows apart by their columns if they mostly say the same, as in a game of "Guess my number"."""
     if 2 * len({row.prompt_text for row in train}) <= len(train):
         for row in rows:
             row.by_columns = True
@@ -59,7 +60,7 @@ def tell_apart_by_columns(train: Sequence[Row], rows: Sequence[Row]) -> None:
 @dataclass(frozen=True)
 class Dataset:
     train: list[Example]
-    chosen: list[Example]  # to be held out
+    chosen: list[Example]  # to be held out; `eval` has those of them that training does not see
     seen: frozenset[str] = frozenset()  # ids of rows that must not count as held out
     weights: dict[str, float] = field(default_factory=dict)
 
@@ -67,33 +68,15 @@ class Dataset:
     def eval(self) -> list[Example]:
         return [example for example in self.chosen if example.id not in self.seen]
 
-    def batch(self, position: int, count: int, seed: int) -> list[Example]:
-        """`count` examples from `position` on, in an order that is shuffled anew for each pass."""
-        draws = (self._draw(at) for at in range(position, position + count))
-        return [rows[order(len(rows), seed, at // len(rows))[at % len(rows)]] for rows, at in draws]
-
-    def drawn(self, position: int, seed: int) -> list[Example]:
-        """All that come before `position`, some perhaps twice."""
-        return self.batch(0, position if self.weights else min(position, len(self.train)), seed)
-
     @functools.cached_property
     def sources(self) -> dict[str, list[Example]]:
         return by_source(self.train)
 
-    def _draw(self, position: int) -> tuple[list[Example], int]:
-        """The rows that this draw is from, and how many were drawn from them before."""
-        if not self.weights:
-            return self.train, position
-        turns, counts = self._turns
-        while len(turns) <= position:  # the source that is furthest behind its share
-            label = min(counts, key=lambda label: (counts[label] + 0.5) / self.weights[label])
-            turns.append((label, counts[label]))
-            counts[label] += 1
-        return self.sources[turns[position][0]], turns[position][1]
-
-    @functools.cached_property
-    def _turns(self) -> tuple[list[tuple[str, int]], dict[str, int]]:
-        return [], dict.fromkeys(self.sources, 0)
+    def order(self, seed: int) -> UniformOrder[Example]:
+        """Without weights, the rows of all sources are shuffled together."""
+        if self.weights:
+            return UniformOrder(self.sources, self.weights, seed)
+        return UniformOrder({"": self.train}, {"": 1.0}, seed)
 
     def fingerprints(self) -> dict[str, str]:
         return {
@@ -111,7 +94,7 @@ def by_source(examples: Iterable[Example]) -> dict[str, list[Example]]:
 
 
 def fingerprint(examples: Iterable[Example]) -> str:
-    """Of what the model and the rewards see, so that a file may move or be saved another way."""
+    """Hashes what the model and the rewards see, so that a file may move or be saved another way."""
     digest = hashlib.sha256()
     for example in examples:
         cells = sorted({str(value) for value in example.row.columns.values()})
@@ -120,7 +103,7 @@ def fingerprint(examples: Iterable[Example]) -> str:
 
 
 def _columns_fingerprint(examples: Iterable[Example]) -> str:
-    """Of which value stands under which name. `fingerprint` leaves that out, and stored runs hold it to its form."""
+    """Hashes which value stands under which name. `fingerprint` leaves that out, and stored runs fix its form."""
     digest = hashlib.sha256()
     for example in examples:
         cells = {plain_name(name): str(value) for name, value in example.row.columns.items()}
@@ -128,15 +111,12 @@ def _columns_fingerprint(examples: Iterable[Example]) -> str:
     return digest.hexdigest()
 
 
-@functools.lru_cache(maxsize=32)
-def order(size: int, *seed: int) -> list[int]:
-    """A shuffle by hash, which no library's next version can change."""
-    return sorted(range(size), key=lambda at: hashlib.blake2b(repr((*seed, at)).encode(), digest_size=8).digest())
-
-
 @contextlib.contextmanager
 def _without_collection() -> Iterator[None]:
-    """Python would search the rows for cycles again and again while they are being made, and they have none."""
+    """Pauses garbage collection.
+
+    Python would search the rows for cycles again and again while they are being made, and they have none.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -147,7 +127,7 @@ def _without_collection() -> Iterator[None]:
 
 
 def _labels(sources: Sequence[Source]) -> list[str]:
-    """Short, and with no folder of this machine in them. One source needs none."""
+    """Returns a short label for each source, with no folder of this machine in it. A single source needs none."""
     labels: list[str] = []
     for source in sources if len(sources) > 1 else ():
         name = source.task or source.hub or Path(source.path or "rows").name
@@ -169,7 +149,7 @@ def read_splits(data: Data, needs: Needs, eval_limit: int) -> Splits:
 
 
 def _fair_shares(sizes: Sequence[int], total: int) -> list[int]:
-    """As even as the sizes allow."""
+    """Divides `total` as evenly as the sizes allow."""
     shares = [0] * len(sizes)
     for done, at in enumerate(sorted(range(len(sizes)), key=lambda at: sizes[at])):
         shares[at] = min(sizes[at], (total - sum(shares)) // (len(sizes) - done))
@@ -184,7 +164,7 @@ def build_dataset(splits: Splits, prompter: Prompter, eval_limit: int) -> Datase
         source, rows = splits.eval
         parts = [list(part) for _, part in itertools.groupby(rows, key=lambda row: row.source)]
         shares = _fair_shares([len(part) for part in parts], eval_limit)
-        rows = [part[at] for part, share in zip(parts, shares) for at in sorted(order(len(part))[:share])]
+        rows = [part[at] for part, share in zip(parts, shares) for at in sorted(shuffled(len(part))[:share])]
         held_out = _tokenise(source, rows, prompter)
         seen = frozenset(example.id for example in train)
         if overlap := [example.row.where for example in held_out if example.id in seen]:
@@ -210,19 +190,21 @@ def build_dataset(splits: Splits, prompter: Prompter, eval_limit: int) -> Datase
     chosen = {
         part[at]
         for part, share in zip(keys.values(), _fair_shares(fifths, eval_limit))
-        for at in order(len(part))[:share]
+        for at in shuffled(len(part))[:share]
     }
     kept = [example for example, key in zip(train, ids) if key not in chosen]
     return Dataset(kept, [example for key, example in distinct.items() if key in chosen], weights=splits.weights)
 
 
 def unseen_examples(splits: Splits, dataset: Dataset, prompter: Prompter, seen: Set[str], count: int) -> list[Example]:
-    """Up to `count` with ids outside `seen`: the dataset's own held-out rows first, then others from their source."""
+    """Returns up to `count` with ids outside `seen`: the dataset's own held-out rows first, then others from their
+    source.
+    """
     found = [example for example in dataset.eval if example.id not in seen][:count]
     if len(found) < count:
         others = _tokenise(*splits.eval, prompter) if splits.eval else dataset.train
         taken = {*seen, *(example.id for example in found)}
-        for example in (others[at] for at in order(len(others))):
+        for example in (others[at] for at in shuffled(len(others))):
             if len(found) < count and example.id not in taken:
                 found.append(example)
                 taken.add(example.id)
@@ -238,13 +220,13 @@ def _tokenise(source: str, rows: list[Row], prompter: Prompter) -> list[Example]
         return f"{row.source}, {row.where}" if row.source else row.where
 
     def render(batch: list[Row]) -> list[tuple[Row, str]]:
-        try:
-            return list(zip(batch, prompter.render_rows(batch)))
-        except InputError as error:
-            if len(batch) > 1:
-                return [pair for row in batch for pair in render([row])]
-            problems.append(f"{where(batch[0])}: {error}")
-            return []
+        rendered = []
+        for row in batch:
+            try:
+                rendered.append((row, prompter.render_row(row)))
+            except InputError as error:
+                problems.append(f"{where(row)}: {error}")
+        return rendered
 
     def tokenise(rendered: list[tuple[Row, str]]) -> None:
         for (row, text), tokens in zip(rendered, prompter.encode([text for _, text in rendered]) if rendered else ()):

@@ -1,16 +1,14 @@
 """Which files a path stands for, and their bytes, whether or not they are compressed."""
 
-import bz2
 import contextlib
 import glob
-import gzip
-import lzma
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
+
+from fsspec.implementations.local import LocalFileSystem
 
 from grpo_lite.base.errors import InputError, brief, suggest
 
@@ -25,7 +23,7 @@ _NOT_DATA = re.compile(r"dataset_(infos?|dict)\.json|state\.json|metadata\.json|
 
 
 def format_of(name: str) -> str:
-    """The suffix, under that of any compression."""
+    """Returns the suffix, under that of any compression."""
     path = Path(name.lower())
     return Path(path.stem).suffix if path.suffix in COMPRESSED else path.suffix
 
@@ -35,7 +33,7 @@ def is_saved_dataset(folder: Path) -> bool:
 
 
 def files_of(path: Path, split: str | None) -> list[Path]:
-    """In a fixed order. Of a folder whose files are named after splits, only those of one split."""
+    """Returns the files in a fixed order. If a folder's files are named after splits, only one split's are taken."""
     if path.is_file():
         return [path]
     if not path.is_dir():
@@ -68,13 +66,15 @@ def files_of(path: Path, split: str | None) -> list[Path]:
 
 
 def read_bytes(path: Path, limit: int) -> tuple[bytes, str]:
-    """Unpacked, and with the suffix of what they are."""
+    """Returns the file's bytes, decompressed, and the suffix of their format."""
     try:
         with _opened(path) as (file, kind):
             raw = bytearray()
             while len(raw) <= limit and (block := file.read(2**24)):
                 raw += block
-    except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+    except InputError:
+        raise
+    except Exception as error:  # each kind of compression has its own errors
         fix = (
             "It may be cut short, or not be what its name says."
             if path.suffix.lower() in COMPRESSED
@@ -90,8 +90,7 @@ def read_bytes(path: Path, limit: int) -> tuple[bytes, str]:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[tuple[IO[bytes], str]]:
-    suffix = path.suffix.lower()
-    if suffix == ".zip":
+    if path.suffix.lower() == ".zip":  # fsspec would take the first of several files in silence
         with zipfile.ZipFile(path) as archive:
             names = [name for name in archive.namelist() if not re.search(r"/$|^__MACOSX|(^|/)\.", name)]
             if len(names) != 1:
@@ -99,12 +98,5 @@ def _opened(path: Path) -> Iterator[tuple[IO[bytes], str]]:
             with archive.open(names[0]) as file:
                 yield file, format_of(names[0])
         return
-    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd}
-    with openers.get(suffix, open)(path, "rb") as file:
+    with LocalFileSystem().open(str(path), "rb", compression="infer") as file:
         yield file, format_of(path.name)
-
-
-def _open_zstd(path: Path, _: str) -> Any:
-    import pyarrow
-
-    return pyarrow.input_stream(str(path), compression="zstd")

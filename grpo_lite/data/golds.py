@@ -29,7 +29,7 @@ class GoldReader:
     whole_lists: bool
 
     def read(self, value: Any) -> tuple[str | None, tuple[str, ...] | None]:
-        """The cell as text; and its items, if it is a list of which any counts."""
+        """Returns the cell as text; and its items, if it is a list of which any counts."""
         items = None if self.whole_lists else structured(value)
         if not isinstance(items, list) or any(isinstance(item, list | dict) for item in items):
             return self._text(value), None
@@ -69,7 +69,10 @@ class GoldReader:
 
 
 def decimal_mark(setting: str, delimiter: str | None, golds: Iterable[Any]) -> str:
-    """No number of thousands begins with a 0. And spreadsheets write semicolons where the comma is the decimal mark."""
+    """Works out whether gold numbers have decimal commas.
+
+    No number of thousands begins with a 0. And spreadsheets write semicolons where the comma is the decimal mark.
+    """
     if setting != "auto":
         return setting
     telling = re.compile(r"[-−]?[$€£¥]? ?0,\d{3,}(?![\d,.])")

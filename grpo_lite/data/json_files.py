@@ -60,7 +60,7 @@ def _by_line(lines: list[tuple[int, str]], records: Records) -> Iterator[tuple[s
 
 
 def _by_value(text: str, source: str) -> Iterator[tuple[str, Any]]:
-    """The items of one array, or objects one after another, each with the line that it starts on."""
+    """Yields the items of one array, or objects one after another, each with the line that it starts on."""
 
     def skip(at: int) -> int:
         return _SPACE.match(text, at).end()  # type: ignore[union-attr]
@@ -82,7 +82,10 @@ def _by_value(text: str, source: str) -> Iterator[tuple[str, Any]]:
 
 
 def _unwrap(where: str, value: dict[str, Any]) -> list[tuple[str, Any]]:
-    """`{"data": [rows]}` and `{"question": [...], "answer": [...]}` are tables too, as is what pandas writes."""
+    """Returns the rows of a single JSON object.
+
+    `{"data": [rows]}` and `{"question": [...], "answer": [...]}` are tables too, as is what pandas writes.
+    """
     if value.keys() >= {"columns", "data"} and all(isinstance(value[key], list) for key in ("columns", "data")):
         cells = [row for row in value["data"] if isinstance(row, list)]
         value = {"data": [dict(zip(map(str, value["columns"]), row)) for row in cells] or value["data"]}

@@ -23,7 +23,7 @@ _AS_TEXT = re.compile(r"""\[\s*\{\s*['"](role|content|from|value)['"]""")
 
 
 def read_prompt(value: Any) -> str | Messages:
-    """Empty text if there is none."""
+    """Returns a cell as text or as chat messages, and empty text if it holds no prompt."""
     if isinstance(value, bytes):
         value = checked(value)
     if isinstance(value, str) and _AS_TEXT.match(value) and isinstance(value := structured(value), str):
@@ -63,7 +63,7 @@ def _text_of(parts: list[Any]) -> str:
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI keeps the arguments as JSON text, and templates want an object."""
+    """Normalises a tool call. OpenAI keeps the arguments as JSON text, and templates want an object."""
     function = call.get("function")
     if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), str):
         return call | {
@@ -73,7 +73,7 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def template_variables(columns: dict[str, Any]) -> dict[str, Any] | None:
-    """The columns that reach the chat template, as in TRL. A `tools` column counts only if it holds schemas."""
+    """Returns the columns that reach the chat template, as in TRL. A `tools` column counts only if it holds schemas."""
     variables, tools = structured(columns.get("chat_template_kwargs")), structured(columns.get("tools"))
     if variables and not isinstance(variables, dict):
         raise BadRow("chat_template_kwargs should be an object")
@@ -88,14 +88,14 @@ def template_variables(columns: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every row the keys of all rows, filled with null."""
+    """Drops null values, since Parquet gives every row the keys of all rows."""
     if isinstance(value, dict):
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None or key == "default"}
     return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 
 def transcript(messages: Messages) -> str:
-    """For people to read."""
+    """Formats messages for people to read."""
     lines = []
     for message in messages:
         calls = (call.get("function", call) for call in message.get("tool_calls", ()))

@@ -79,7 +79,7 @@ NAMINGS: dict[Naming, str] = {
 
 
 def naming_of(questions: Sequence[tuple[Any, Options]], source: str, setting: str = "auto") -> Naming:
-    """One for the whole source, the one that fits the most: "2" can be a number from 0 or from 1, or a text."""
+    """Finds the one way of naming options that fits most rows: "2" can be a number from 0 or from 1, or a text."""
     if setting != "auto":
         return {"letter": _by_label, "text": _by_text, "from_0": _from_0, "from_1": _from_1}[setting]
     places = {naming: [naming(gold, options) for gold, options in questions] for naming in NAMINGS}

@@ -23,7 +23,10 @@ _CONTEXT = re.compile(
 def pitfalls(
     rows: Sequence[Row], prompter: Prompter, final_answer: Callable[[Row], Any] | None, as_text_gold: bool
 ) -> list[str]:
-    """`final_answer` reads a row's gold as the deciding reward does; with `as_text_gold`, that compares mere text."""
+    """Yields warnings about data that is valid but probably not what was meant.
+
+    `final_answer` reads a row's gold as the deciding reward does; with `as_text_gold`, that compares mere text.
+    """
     sample = rows[:: 1 + len(rows) // SAMPLE]
     prompts = [
         "\n".join(message["content"] for message in prompter.messages(row.prompt, row.templated)) for row in sample
@@ -77,7 +80,7 @@ def _shows(prompt: str, value: Any) -> bool:
 
 
 def _shows_options(prompt: str, values: Sequence[Any]) -> bool:
-    """All of them, each as a word: a short one occurs in many a question by chance."""
+    """Whether the prompt has every option as a whole word. A short one occurs in many questions by chance."""
     inner = [x.get("text", list(x.values())) if isinstance(x, dict) else x for x in map(structured, values)]
     flat = [item for x in inner for item in (x if isinstance(x, list) else [x])]
     if any(isinstance(item, dict | list) for item in flat):
@@ -119,7 +122,7 @@ def _unused_columns(rows: Sequence[Row], prompts: Sequence[str], prompter: Promp
 
 
 def _placeholders(rows: Sequence[Row], prompts: Sequence[str], prompter: Prompter) -> Iterator[str]:
-    """`{answer}` and `{x}` are usually meant as they stand."""
+    """Warns of braces that look like placeholders. `{answer}` and `{x}` are usually meant as they stand."""
     counts = Counter(
         name for prompt in prompts for name in placeholders(prompt[:5000]) if re.fullmatch(r"[\w.]{3,}", name)
     )

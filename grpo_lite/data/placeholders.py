@@ -11,7 +11,7 @@ def placeholders(template: str) -> list[str]:
 
 
 def fill(template: str, text_of: Callable[[str], str | None]) -> str:
-    """In one pass, so that braces in a cell are never filled in."""
+    """Fills in the placeholders in one pass, so that braces in a cell are never filled in."""
 
     def replace(match: re.Match[str]) -> str:
         text = text_of(match[2]) if match[2] else None

@@ -16,8 +16,6 @@ from grpo_lite.base.errors import InputError, brief
 from grpo_lite.data.rows import Messages, Row
 from grpo_lite.recipe.schema import RESERVED_VARIABLES, Data
 
-SEPARATOR = "\ue000\ue001"  # private-use characters, which no template writes
-
 
 @dataclass(frozen=True)
 class Prompter:
@@ -46,7 +44,7 @@ class Prompter:
         return len(self.tokenizer)
 
     def end_of_turn(self) -> set[int]:
-        """The special token with which the template closes a reply. A base model's config may not name it."""
+        """Returns the special token with which the template closes a reply. A base model's config may not name it."""
         if not self.chats:
             return set()
         marker = "\ue000"
@@ -74,27 +72,6 @@ class Prompter:
     def render_row(self, row: Row) -> str:
         return self.render(row.prompt, row.variables, row.templated)
 
-    def render_rows(self, rows: Sequence[Row]) -> list[str]:
-        """Several at once, which is much faster where they are alike."""
-        conversations = [self.messages(row.prompt, row.templated) for row in rows]
-        alike = self.chats and not any(row.variables for row in rows)
-        if alike and len(rows) > 2 and all(_is_plain_question(messages) for messages in conversations):
-            texts = self._render_in_one_pass(conversations)
-            if len(texts) == len(rows) and all(texts[at] == self.render_row(rows[at]) for at in (0, -1)):
-                return texts
-        return [self.render_row(row) for row in rows]
-
-    def _render_in_one_pass(self, conversations: list[Messages]) -> list[str]:
-        """Puts the template inside a loop, since starting it costs more than running it. Empty if it cannot be."""
-        body = self._dated_template.removesuffix("\n")  # as Jinja drops a template's last line break
-        looped = "{% for messages in all_conversations %}\n" + body + "{{ between_conversations }}{% endfor %}"
-        variables = {"all_conversations": conversations, "between_conversations": SEPARATOR}
-        try:
-            text = self.apply_template(conversations[0], chat_template=looped, add_generation_prompt=True, **variables)
-        except InputError:
-            return []
-        return text.split(SEPARATOR)[:-1]
-
     def render(self, prompt: str | Messages, variables: dict[str, Any] | None = None, templated: bool = False) -> str:
         messages = self.messages(prompt, templated)
         if not self.chats:
@@ -116,7 +93,10 @@ class Prompter:
             ) from error
 
     def encode(self, rendered: Sequence[str]) -> list[list[int]]:
-        """Exactly one BOS where the model uses one: a chat template writes its own, plain text gets the tokenizer's."""
+        """Tokenises rendered prompts.
+
+        Exactly one BOS where the model uses one: a chat template writes its own, plain text gets the tokenizer's.
+        """
         rows = self._tokenise(list(rendered))
         bos = self.tokenizer.bos_token_id
         if self.chats or bos is None or self.tokenizer("a")["input_ids"][0] != bos:
@@ -155,15 +135,9 @@ class Prompter:
         return self.tokenizer.decode(kept, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def ends_in_stop_text(self, tokens: Sequence[int]) -> bool:
-        """Asked after every token, so only the last few are read. A token holds at least one byte."""
+        """Whether the tokens end in a stop text. It is asked after every token, so it decodes only the last few."""
         tail = self.decode(tokens[-1 - max(len(text.encode()) for text in self.stop_texts) :])
         return any(text in tail for text in self.stop_texts)
-
-
-def _is_plain_question(messages: Messages) -> bool:
-    """Only roles and texts, which transformers hands to a template as they are, and no reply to continue."""
-    plain = all(len(message) == 2 and isinstance(message.get("content"), str) for message in messages)
-    return plain and messages[-1]["role"] != "assistant"
 
 
 def common_start(texts: Sequence[str]) -> str:
@@ -171,7 +145,7 @@ def common_start(texts: Sequence[str]) -> str:
 
 
 def with_date(template: str, now: datetime) -> str:
-    """A chat template whose `strftime_now` always gives `now`. transformers lets no function be passed in."""
+    """Returns a chat template whose `strftime_now` always gives `now`. transformers lets no function be passed in."""
     if "strftime_now" not in template:
         return template
     filters = ""
@@ -182,6 +156,6 @@ def with_date(template: str, now: datetime) -> str:
 
 
 def opened_thinking(rendered: str) -> str:
-    """The `<think>` that a template has already written. Rewards see it as the start of the completion."""
+    """Returns the `<think>` that a template has already written. Rewards see it as the start of the completion."""
     match = re.search(r"<think>\s*$", rendered[-40:])
     return match[0] if match else ""

@@ -23,5 +23,5 @@ class Records:
 
 @functools.lru_cache(maxsize=4096)
 def plain_name(column: str) -> str:
-    """` Final Answer ` and `final_answer` are the same column."""
+    """Normalises a column's name, so that ` Final Answer ` and `final_answer` are the same."""
     return re.sub(r"[\s_-]+", "_", column.strip(" \t\n\xa0\ufeff\u200b").casefold())

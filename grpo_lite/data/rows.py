@@ -6,22 +6,22 @@ import json
 import logging
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.base.progress import with_progress
 from grpo_lite.base.text import as_text
-from grpo_lite.data import first_reading
 from grpo_lite.data.cells import BadRow, cell, checked
 from grpo_lite.data.columns import Columns, find_columns
 from grpo_lite.data.golds import GoldReader, decimal_mark
 from grpo_lite.data.mapping import apply_map
 from grpo_lite.data.messages import Messages as Messages
-from grpo_lite.data.messages import read_prompt, template_variables
+from grpo_lite.data.messages import template_variables
 from grpo_lite.data.options import Options, gold_letter, naming_of, read_options
 from grpo_lite.data.placeholders import fill
 from grpo_lite.data.records import Records, plain_name
+from grpo_lite.data.rules import ReadingRules
 from grpo_lite.data.sources import read_source
 from grpo_lite.recipe.schema import Data, Source
 
@@ -66,14 +66,14 @@ class Needs:
     numeric: bool = False
     problem_with: Callable[[Row], str | None] = lambda row: None
     symbolic: bool = False
-    first_reading: bool = False  # read as runs of formats 1 and 2 did
+    rules: ReadingRules = field(default_factory=ReadingRules)
     objects: bool = False  # a gold answer may be one
     gold_may_lack: bool = False  # even if the recipe names its column
 
 
 def read_rows(source: Source, data: Data, needs: Needs, label: str = "") -> tuple[str, list[Row]]:
-    """The source's name, and its rows."""
-    records = read_source(source, data, needs.first_reading)
+    """Returns the source's name, and its rows."""
+    records = read_source(source, data, needs.rules)
     if data.map:
         apply_map(records, data.map)
     if not records.rows:
@@ -97,11 +97,11 @@ class _RowReader:
     def __init__(self, records: Records, source: Source, data: Data, needs: Needs) -> None:
         self.data, self.needs, self.delimiter = data, needs, records.delimiter
         self.found: Columns = find_columns(
-            records, source, data, needs.columns, needs.first_reading, needs.gold_may_lack
+            records, source, data, needs.columns, needs.rules.reads_other_columns, needs.gold_may_lack
         )
         self.all_plain = all(name == plain for name, plain in self.found.names.items()) and not self.found.aliases
         self.has_variables = (
-            bool({"tools", "chat_template_kwargs"} & {*self.found.names.values()}) and not needs.first_reading
+            bool({"tools", "chat_template_kwargs"} & {*self.found.names.values()}) and needs.rules.reads_other_columns
         )
         self.needs_answer = "answer" in needs.columns
 
@@ -132,9 +132,7 @@ class _RowReader:
                 raise BadRow(
                     f"the prompt is an object; name a part of it, as in data.prompt={found.prompt}.{next(iter(inner))}"
                 )
-            row.prompt = (first_reading.read_prompt if self.needs.first_reading else read_prompt)(
-                cell(columns, found.prompt)
-            )
+            row.prompt = self.needs.rules.read_prompt(cell(columns, found.prompt))
             if found.drops_reply and isinstance(row.prompt, list) and row.prompt[-1]["role"] == "assistant":
                 reply = row.prompt.pop()["content"]
                 gold = gold if found.answer else reply
@@ -144,8 +142,8 @@ class _RowReader:
         options = read_options(columns, self.data.choices) if self.data.choices else None
         if options and as_text(gold):
             row.answer = gold_letter(gold, options, self.naming)
-        elif self.needs.first_reading:
-            row.answer = first_reading.read_gold(gold, self.needs.numeric, self.data.decimal, self.delimiter)
+        elif read_gold := self.needs.rules.read_gold:
+            row.answer = read_gold(gold, self.needs.numeric, self.data.decimal, self.delimiter)
         elif isinstance(gold, dict) and gold and self.needs_answer and not self.needs.objects:
             key = "ground_truth" if "ground_truth" in gold else next(iter(gold))
             raise BadRow(f"the answer is an object; name a part of it, as in data.answer={found.answer}.{key}")
@@ -170,7 +168,7 @@ class _RowReader:
         return row
 
     def _complete_question(self, row: Row, options: Options | None) -> None:
-        """With what other columns add to it. In a conversation, the question is the user's last message."""
+        """Adds what other columns contribute to the question. In a conversation, that is the user's last message."""
         found, asked = self.found, {"content": row.prompt}
         if isinstance(row.prompt, list):
             asked = next((message for message in reversed(row.prompt) if message["role"] == "user"), {"content": ""})

@@ -9,12 +9,12 @@ from typing import Any
 from grpo_lite.base.errors import InputError, brief, suggest
 from grpo_lite.base.text import as_text
 from grpo_lite.data.records import MAX_BYTES, Records
-from grpo_lite.data.tables import HEADER_WITHIN, Layout, add_rows, tidy
+from grpo_lite.data.tables import HEADER_WITHIN, HeaderSpec, add_rows, tidy
 
 log = logging.getLogger(__name__)
 
 
-def read_sheet(raw: bytes, source: str, sheet: str | None, layout: Layout) -> Records:
+def read_sheet(raw: bytes, source: str, sheet: str | None, layout: HeaderSpec) -> Records:
     import python_calamine
 
     try:
@@ -54,7 +54,7 @@ def read_sheet(raw: bytes, source: str, sheet: str | None, layout: Layout) -> Re
     return records
 
 
-def _headers(grid: list[list[Any]], layout: Layout) -> list[tuple[tuple[bool, bool, int, int], list[str]]]:
+def _headers(grid: list[list[Any]], layout: HeaderSpec) -> list[tuple[tuple[bool, bool, int, int], list[str]]]:
     rows = [(number, list(map(as_text, cells))) for number, cells in enumerate(grid[: 4 * HEADER_WITHIN], 1)]
     return [(layout.rank(cells, number), cells) for number, cells in rows if any(cells)]
 

@@ -13,28 +13,28 @@ from grpo_lite.data.csv_files import read_csv
 from grpo_lite.data.json_files import read_json
 from grpo_lite.data.placeholders import placeholders
 from grpo_lite.data.records import MAX_BYTES, MAX_ROWS, Records, plain_name
+from grpo_lite.data.rules import ReadingRules
 from grpo_lite.data.sheets import read_sheet
-from grpo_lite.data.tables import Layout
+from grpo_lite.data.tables import HeaderSpec
 from grpo_lite.data.tasks import TASKS
 from grpo_lite.recipe.schema import Data, Source
 from grpo_lite.recipe.tables import Table
 
 
-def read_source(source: Source, data: Data, first_reading: bool = False) -> Records:
-    """With `first_reading`, as runs of formats 1 and 2 did."""
+def read_source(source: Source, data: Data, rules: ReadingRules) -> Records:
     if source.task:
         return _numbered(f"the {source.task} task", TASKS[source.task]())
     if source.hub:
-        return _from_dataset(f"{source.hub} ({source.split or 'train'})", _from_hub(source), first_reading)
+        return _from_dataset(f"{source.hub} ({source.split or 'train'})", _from_hub(source), rules)
     if source.rows:
-        return _from_table(source, data)
+        return _from_table(source)
     path = Path(str(source.path))
     if files.is_saved_dataset(path):
-        return _from_dataset(str(path), _from_folder(path, source.split), first_reading)
+        return _from_dataset(str(path), _from_folder(path, source.split), rules)
     found, whole, size = files.files_of(path, source.split), Records(str(path)), 0
     for file in found:
         raw, kind = files.read_bytes(file, MAX_BYTES)
-        part = _from_file(raw, kind, file, source, data, first_reading)
+        part = _from_file(raw, kind, file, source, data, rules)
         prefix, size = "" if found == [path] else f"{file.name}, ", size + len(raw)
         whole.rows += [(prefix + where, row) for where, row in part.rows] if prefix else part.rows
         whole.problems += [prefix + problem for problem in part.problems]
@@ -43,7 +43,7 @@ def read_source(source: Source, data: Data, first_reading: bool = False) -> Reco
     return whole
 
 
-def _from_table(source: Source, data: Data) -> Records:
+def _from_table(source: Source) -> Records:
     assert source.rows
     if not isinstance(source.rows, Table):
         raise InputError(f"rows is '{source.rows}', and should be the data itself. For a file, use path.")
@@ -52,20 +52,22 @@ def _from_table(source: Source, data: Data) -> Records:
     except OSError as error:
         raise InputError(f"The run's copy of its data is missing: {error.filename}. Give the data again.") from error
     if source.rows.endswith(".parquet"):
-        return _from_parquet(raw, name, False)
+        return _from_parquet(raw, name, ReadingRules())
     return _numbered(str(name), map(json.loads, raw.splitlines()))
 
 
-def _from_file(raw: bytes, kind: str, path: Path, source: Source, data: Data, first_reading: bool) -> Records:
+def _from_file(raw: bytes, kind: str, path: Path, source: Source, data: Data, rules: ReadingRules) -> Records:
     asked = source.prompt or data.prompt
-    usual = PROMPT_NAMES[:3] if first_reading else (*PROMPT_NAMES, *placeholders(data.template or ""))
-    layout = Layout([plain_name(name) for name in ([asked, asked.partition(".")[0]] if asked else usual)], data.columns)
+    usual = rules.header_names or (*PROMPT_NAMES, *placeholders(data.template or ""))
+    layout = HeaderSpec(
+        [plain_name(name) for name in ([asked, asked.partition(".")[0]] if asked else usual)], data.columns
+    )
     if kind == ".parquet":
-        return _from_parquet(raw, path, first_reading)
+        return _from_parquet(raw, path, rules)
     if kind in files.JSON:
         return read_json(decode(raw, path, data.encoding), str(path), data.columns)
     if kind in files.DELIMITED:
-        return read_csv(decode(raw, path, data.encoding), str(path), layout, data.delimiter, not first_reading)
+        return read_csv(decode(raw, path, data.encoding), str(path), layout, data.delimiter, rules.tidy_cell)
     if kind in files.SHEETS:
         return read_sheet(raw, str(path), source.sheet, layout)
     fix = (
@@ -86,17 +88,17 @@ def _check_size(source: object, rows: int, size: int) -> None:
         )
 
 
-def _to_rows(table: Any, first_reading: bool) -> list[dict[str, Any]]:
-    """Of an Arrow table. A 32-bit 0.1 is read as it is printed, and not as 0.10000000149."""
+def _to_rows(table: Any, rules: ReadingRules) -> list[dict[str, Any]]:
+    """Converts an Arrow table to rows."""
     import pyarrow
 
-    for at, field in enumerate(() if first_reading else table.schema):
+    for at, field in enumerate(table.schema if rules.float32_as_printed else ()):
         if pyarrow.types.is_float32(field.type):
             table = table.set_column(at, field.name, table.column(at).cast("string").cast("float64"))
     return table.to_pylist()
 
 
-def _from_parquet(raw: bytes, path: Path, first_reading: bool) -> Records:
+def _from_parquet(raw: bytes, path: Path, rules: ReadingRules) -> Records:
     import pyarrow
     import pyarrow.parquet
 
@@ -108,7 +110,7 @@ def _from_parquet(raw: bytes, path: Path, first_reading: bool) -> Records:
             for batch in file.iter_batches(batch_size=256):  # repeated values are stored once, so count again
                 size += batch.nbytes
                 _check_size(path, file.metadata.num_rows, size)
-                rows += _to_rows(batch, first_reading)
+                rows += _to_rows(batch, rules)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a readable Parquet file ({brief(error, 150)}).") from error
     return _numbered(str(path), rows)
@@ -140,6 +142,7 @@ def _from_hub(source: Source) -> Any:
         raise InputError(f"Cannot load the data set '{source.hub}'. {hint} ({brief(error, 200)})") from error
 
 
-def _from_dataset(name: str, dataset: Any, first_reading: bool) -> Records:
+def _from_dataset(name: str, dataset: Any, rules: ReadingRules) -> Records:
     _check_size(name, len(dataset), dataset.data.nbytes)
-    return _numbered(name, dataset.to_list() if first_reading else _to_rows(dataset.with_format("arrow")[:], False))
+    rows = _to_rows(dataset.with_format("arrow")[:], rules) if rules.float32_as_printed else dataset.to_list()
+    return _numbered(name, rows)

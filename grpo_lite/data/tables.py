@@ -15,18 +15,21 @@ HEADER_WITHIN = 50  # rows
 
 
 @dataclass(frozen=True)
-class Layout:
+class HeaderSpec:
     prompt_names: Collection[str]  # of which the header has one
     columns: Sequence[str] | None = None  # for a table with no header
 
     def rank(self, cells: Sequence[str], line: int) -> tuple[bool, bool, int, int]:
-        """The header is the first row of several cells that names the prompt column; or the nearest thing to it."""
+        """Ranks a row as a candidate header.
+
+        The best is the first row of several cells that names the prompt column.
+        """
         width = sum(map(bool, cells))
         return any(plain_name(cell) in self.prompt_names for cell in cells), width > 1, -line, width
 
 
 def tidy(cell: str) -> str:
-    """Without the spaces around it. Text of several lines keeps its first line's indentation."""
+    """Strips a cell's spaces. Text of several lines keeps its first line's indentation."""
     bare = cell.strip()
     return bare if "\n" not in bare else cell[: len(cell) - len(cell.lstrip())].rpartition("\n")[2] + bare
 
@@ -37,7 +40,7 @@ def add_rows(
     header_line: int,
     header: list[str],
     rows: Iterable[tuple[int, list[Any]]],
-    layout: Layout,
+    layout: HeaderSpec,
 ) -> None:
     names = [plain_name(name) for name in header]
     if repeated := next((name for name in names if name and names.count(name) > 1), None):

@@ -17,12 +17,14 @@ _PRODUCTS = ("{name} has {a} bags with {b} {things} in each bag. How many {thing
 
 
 def _pick(rng: random.Random, options: Any) -> Any:
-    """By `random()` alone, the one method whose sequence Python promises to keep."""
+    """Picks by `random()` alone, the one method whose sequence Python promises to keep."""
     return options[int(rng.random() * len(options))]
 
 
 def arithmetic() -> list[dict[str, Any]]:
-    """One-step word problems: sums of numbers under 40, and products up to 12 x 12. No calculation occurs twice."""
+    """Returns one-step word problems: sums of numbers under 40, and products up to 12 x 12. No calculation occurs
+    twice.
+    """
     rng, rows = random.Random(0), []
     for operation, stories, below in ((operator.add, _SUMS, 40), (operator.mul, _PRODUCTS, 13)):
         for b, a in itertools.combinations(range(2, below), 2):
@@ -33,7 +35,7 @@ def arithmetic() -> list[dict[str, Any]]:
 
 
 def countdown() -> list[dict[str, Any]]:
-    """Three or four numbers and a target that they can reach; `answer` is one way to reach it."""
+    """Returns three or four numbers and a target that they can reach; `answer` is one way to reach it."""
     rng = random.Random(0)
     operations = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
     rows: dict[tuple[float, ...], dict[str, Any]] = {}
@@ -70,7 +72,7 @@ def room_of(guest: int) -> int:
 
 
 def _visits(count: int, seed: int) -> list[tuple[str, int, int]]:
-    """Each as its question, the visitor and the host."""
+    """Returns each visit as its question, the visitor and the host."""
     rng, pairs = random.Random(seed), list(itertools.permutations(_GUESTS, 2))
     drawn = (_pick(rng, pairs) for _ in range(count))
     return [(_pick(rng, _VISITS).format(guest=guest, host=host), guest, host) for guest, host in drawn]
@@ -93,7 +95,7 @@ def rooms() -> list[dict[str, Any]]:
 
 
 def visits() -> list[dict[str, Any]]:
-    """Two people, and the room of one of them. It is not in the question: the tool `find_room` has it."""
+    """Returns questions about the room of one of two people. Only the tool `find_room` knows the answer."""
     return [{"question": question, "answer": str(room_of(host))} for question, _, host in _visits(600, seed=0)]
 
 

@@ -3,11 +3,14 @@
 import contextlib
 
 from grpo_lite.display.output import err, in_notebook, out
-from grpo_lite.run.watcher import Watcher
+from grpo_lite.training.watcher import Watcher
 
 
 def open_display(shown: bool = True, owns_stdout: bool = False) -> contextlib.AbstractContextManager[Watcher]:
-    """A program that calls us may print data of its own, so its standard output is left alone."""
+    """Returns the display for a notebook, a terminal or a log file.
+
+    A program that calls us may print data of its own, so its standard output is left alone.
+    """
     from grpo_lite.display import notebook, terminal, training  # they import torch
 
     if not shown:

@@ -27,7 +27,7 @@ err = Console(markup=False, emoji=False, highlight=False, force_jupyter=False, s
 
 
 def literal(text: object, style: str = "") -> Text:
-    """Control characters are spelled out, so that model or data text cannot steer the terminal."""
+    """Spells out control characters, so that model or data text cannot steer the terminal."""
     return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", str(text)), style)
 
 
@@ -56,7 +56,7 @@ class _Handler(logging.Handler):
 
 @contextlib.contextmanager
 def showing_log() -> Iterator[None]:
-    """Unless the program has set up logging itself."""
+    """Shows our log messages, unless the program has set up logging itself."""
     logger = logging.getLogger("grpo_lite")
     if logger.hasHandlers():
         yield

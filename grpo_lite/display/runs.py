@@ -22,7 +22,7 @@ def _score(value: float | None) -> str:
 
 
 def _cut(text: str, full: bool) -> str:
-    """The answer tends to come last, so the middle goes."""
+    """Shortens a text in the middle, since the answer tends to come last."""
     return text if full or len(text) <= SHOWN else f"{text[: SHOWN // 2]}\n[...]\n{text[-SHOWN // 2 :]}"
 
 
@@ -104,7 +104,7 @@ def show_inspection(views: dict[str, Any], full: bool) -> None:
 
 
 def text_plot(logs: Sequence[History], name: str) -> list[str]:
-    """Each log is drawn with its letter, and `*` marks where they meet."""
+    """Draws each log with its letter, and `*` where they meet."""
     last = max((line["step"] for log in logs for line in log), default=0)
     width = min(PLOT_WIDTH, last)
     points = []

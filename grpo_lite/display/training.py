@@ -19,7 +19,7 @@ from grpo_lite.report.verdict import in_words, number, verdict
 from grpo_lite.report.warning_signs import WINDOW, History, mean, useful_share
 from grpo_lite.rollout.trajectory import SamplingParams
 from grpo_lite.run import results
-from grpo_lite.run.watcher import Watcher
+from grpo_lite.training.watcher import Watcher
 
 QUIET_SECONDS = 15  # after which a line says how far a phase is
 
@@ -66,7 +66,7 @@ class Display(Watcher):
             self.busy(f"  {status}")
 
     def planned(self, plan: Plan, hardware: Hardware) -> None:
-        # A card's reading is its allocator's, which leaves out the CUDA context.
+        # A GPU's reading is its allocator's, which leaves out the CUDA context.
         self.predicted = (plan.peak - (plan.context if hardware.cuda else 0)) / GB
         say(f"Training on {hardware.name} with the {hardware.backend} kernels.")
         show_plan(plan, hardware, err)
@@ -104,7 +104,7 @@ class Display(Watcher):
         return f"step {now['step']}/{self.steps}, {now['step_time']:.1f} s each, {self._time_left(history)} left"
 
     def summary(self, history: History, sample: dict[str, Any]) -> dict[str, str]:
-        """The rows of a live panel."""
+        """Returns the rows of a live panel."""
         now, recent, prompt = history[-1], history[-WINDOW:], sample["prompt"]
         return {
             "reward": f"{mean(history[:WINDOW], 'reward'):.2f} at first, {mean(recent, 'reward'):.2f} lately",

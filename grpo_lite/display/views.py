@@ -29,7 +29,7 @@ def show_plan(plan: "Plan", hardware: "Hardware", console: Console) -> None:
     on_host["input embeddings"] = chosen.host_embeddings
     outcome = "fits" if plan.fits else "does not fit"
     on_host["per-layer embeddings"] = work.spec.per_layer_embeddings > 0
-    path = f"fast, on {'our own' if work.paths.own_layers else 'the stock'} layers"
+    path = f"fast, on {'our own' if work.paths.fused_decoder else 'the stock'} layers"
     if reason := work.spec.why_not_shared(work.prompt_tokens + work.new_tokens):
         path = f"plain, which is slower, because {reason}"
     lines = [
@@ -43,7 +43,7 @@ def show_plan(plan: "Plan", hardware: "Hardware", console: Console) -> None:
     ]
     if chosen.update.mlp_chunk:
         lines[-1] = f"{lines[-1][:-1]}, MLPs in chunks of {chosen.update.mlp_chunk:,}."
-    if work.card:
+    if work.gpu:
         there = ", ".join(name for name, there in on_host.items() if there)
         lines.append(f"Host memory: about {plan.host_bytes / GB:.1f} GB{f', with the {there}' if there else ''}.")
     say("\n".join(lines), console=console)

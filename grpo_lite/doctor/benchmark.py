@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from grpo_lite.base.choices import GB
-from grpo_lite.base.hardware import Hardware, hand_back_cards
+from grpo_lite.base.hardware import Hardware, release_gpus
 from grpo_lite.checks.timings import time_decode_step
 from grpo_lite.doctor.floor import Rates, decode_floor
 from grpo_lite.engine.engine import Engine, Gradient
-from grpo_lite.engine.forward_backward import Sample
+from grpo_lite.engine.sample import Sample
 from grpo_lite.engine.startup import start_engine
 from grpo_lite.model.source import skeleton
 from grpo_lite.objective import Objective
@@ -41,7 +41,9 @@ class Phases:
         self.poller.start()
 
     def _poll(self) -> None:
-        """The driver sees what the allocator cannot: the context's growth, and other programs."""
+        """Watches the driver's count, which has what the allocator cannot see: the context's growth, and other
+        programs.
+        """
         while self.hardware.cuda and not self.stop.wait(0.02):
             self.least_free = min(self.least_free, self.hardware.free_bytes())
 
@@ -69,14 +71,16 @@ class Phases:
 
 
 def worst_step(engine: Engine, plan: Plan, phases: Phases) -> Gradient:
-    """Every completion runs to the cap."""
+    """Takes a step in which every completion runs to the cap."""
     work = plan.work
     groups = engine.sample(worst_requests(work.prompts, work.prompt_tokens), _params(plan)).groups
     phases.end("rollout")
     weight = 1 / (work.prompts * work.group_size * work.new_tokens)
-    samples = [Sample(x.prompt, done, (-1.0) ** at, weight) for x in groups for at, done in enumerate(x.completions)]
-    gradient = engine.gradient(samples, Objective(beta=0.04 if work.reference_pass else 0), 1.0)
-    engine.apply(gradient, 3e-5)
+    samples = [Sample.of(x.prompt, done, (-1.0) ** at, weight) for x in groups for at, done in enumerate(x.completions)]
+    if work.reference_pass:
+        samples = engine.with_reference(samples, 1.0)
+    gradient = engine.forward_backward(samples, Objective(beta=0.04 if work.reference_pass else 0), 1.0)
+    engine.optim_step(gradient, 3e-5)
     phases.end("update")
     return gradient
 
@@ -101,7 +105,7 @@ def run_benchmark(config: Any, plan: Plan, hardware: Hardware, steps: int = 2) -
         step_ms, _ = time_decode_step(engine.policy, _params(plan), engine.choices.rollout)
     finally:
         phases.close()
-        hand_back_cards()
+        release_gpus()
     return {
         "plan": plan.as_json(),
         "phases": phases.beside(plan),

@@ -15,7 +15,7 @@ from grpo_kernels import triton_problem
 from grpo_lite.base.choices import GB, RolloutPlan, UpdatePlan
 from grpo_lite.base.errors import InputError, brief
 from grpo_lite.base.hardware import Hardware
-from grpo_lite.base.nvidia import list_cards
+from grpo_lite.base.nvidia import list_gpus
 from grpo_lite.base.version import __version__
 from grpo_lite.checks import operations
 from grpo_lite.checks.compare import Problem, disagreement, random_tensor, trial_adapter
@@ -28,7 +28,7 @@ from grpo_lite.model.linear import AdaptedLinear, quantize
 from grpo_lite.model.policy import Policy, assemble
 from grpo_lite.model.source import skeleton
 from grpo_lite.model.spec import Attention
-from grpo_lite.rollout.cache import slab_bytes_for
+from grpo_lite.rollout.cache import cache_bytes_for
 from grpo_lite.rollout.sampler import Sampler
 from grpo_lite.rollout.trajectory import Request, SamplingParams
 from grpo_lite.sandbox.choice import sandbox_name
@@ -46,7 +46,7 @@ SMALL = {
 
 
 def diagnose(hardware: Hardware, gpu_problem: str | None = None) -> dict[str, Any]:
-    """`gpu_problem` says why torch cannot use a GPU that this machine has."""
+    """Runs every check. `gpu_problem` says why torch cannot use a GPU that this machine has."""
     nf4 = importlib.util.find_spec("bitsandbytes") is not None
     checks = []
     for name, (unavailable, trial) in _trials(hardware, nf4, gpu_problem).items():
@@ -67,7 +67,7 @@ def diagnose(hardware: Hardware, gpu_problem: str | None = None) -> dict[str, An
 def _trials(
     hardware: Hardware, nf4: bool, gpu_problem: str | None
 ) -> dict[str, tuple[str | None, Callable[[], Problem]]]:
-    """By name: why it cannot run here, and the check."""
+    """Returns each check by name, with the reason if it cannot run here."""
     no_triton = triton_problem(hardware.device)
 
     def on_model(check: Callable[..., Problem], *args: Any) -> Callable[[], Problem]:
@@ -82,7 +82,7 @@ def _trials(
         return next(filter(None, (check(hardware, attention) for attention in ATTENTIONS)), None)
 
     return {
-        "torch can use the NVIDIA card, if there is one": (None, lambda: gpu_problem),
+        "torch can use the NVIDIA GPU, if there is one": (None, lambda: gpu_problem),
         "Triton kernels against PyTorch": (no_triton, lambda: _loss_kernels(hardware)),
         "Triton decode attention against PyTorch": (
             no_triton,
@@ -99,7 +99,7 @@ def _trials(
         "LoRA layer and its gradients against autograd": (None, on_model(operations.lora_problem)),
         "fused attention against tiled": (None, lambda: on_attentions(operations.fused_attention_problem)),
         "shared-prompt log-probs against the stock forward": (None, on_model(logprob_problem, PROBE, GB // 256)),
-        "shared-prompt gradient against the stock layers": (
+        "shared-prompt gradient against transformers' modules": (
             None,
             on_model(gradient_problem, PROBE, UpdatePlan(0, 4, 1, True)),
         ),
@@ -144,8 +144,8 @@ def _machine(hardware: Hardware) -> dict[str, Any]:
     if hardware.cuda:
         machine["capability"] = ".".join(map(str, torch.cuda.get_device_capability(hardware.device)))
         machine["context"] = f"{hardware.context / GB:.2f} GB"
-    if cards := list_cards():
-        machine["driver"] = cards[0].driver
+    if gpus := list_gpus():
+        machine["driver"] = gpus[0].driver
     return machine
 
 
@@ -177,13 +177,13 @@ def _nf4(hardware: Hardware) -> Problem:
 
 
 def _rollouts(policy: Policy, graphs: bool) -> Problem:
-    """In a slab so small that dense copies and then completions give way. The adapter changes between them."""
+    """Samples twice in a KV cache so small that sequences are preempted. The adapter changes in between."""
     policy = policy.taking(graphs=graphs)
     sampler, requests = Sampler(policy), [Request(PROBE), Request([*PROBE[:70], 7, 8])]
-    slab_bytes = slab_bytes_for(policy.spec, policy.hardware.dtype.itemsize, [len(PROBE), 500])
+    cache_bytes = cache_bytes_for(policy.spec, policy.hardware.dtype.itemsize, [len(PROBE), 500])
     for keep in (False, True, True) if graphs else (False,):  # captured and checked, captured again, kept
         policy.adapter.weights.mul_(0.8)
-        rollout = sampler.sample(requests, SamplingParams(3, 110, ()), RolloutPlan(6, 2, 64, slab_bytes, keep))
+        rollout = sampler.sample(requests, SamplingParams(3, 110, ()), RolloutPlan(6, 2, 64, cache_bytes, keep))
         if sampler.graph_checks.failed:
             return "capture fell back to the eager step; the warning above says why"
         completions = [completion for group in rollout.groups for completion in group.completions]
@@ -204,5 +204,5 @@ def _timings(hardware: Hardware, nf4: bool) -> tuple[str, Timings]:
     else:  # Triton's interpreter would time nothing of use
         name, policy = "a tiny random model", _small_policy(dataclasses.replace(hardware, backend="torch"), nf4)
     itemsize = hardware.dtype.itemsize
-    slab_bytes = slab_bytes_for(policy.spec, itemsize, [256] * 36) + itemsize * sum(policy.spec.linear_sizes)
-    return name, time_paths(policy, SamplingParams(8, 256, ()), RolloutPlan(32, 4, 256, slab_bytes), 256)
+    cache_bytes = cache_bytes_for(policy.spec, itemsize, [256] * 36) + itemsize * sum(policy.spec.linear_sizes)
+    return name, time_paths(policy, SamplingParams(8, 256, ()), RolloutPlan(32, 4, 256, cache_bytes), 256)

@@ -48,7 +48,7 @@ def config_like(model: str, **changes: int) -> Any:
 
 
 def shape_config(name: str, **changes: int) -> Any:
-    """By its name in `SHAPES`, where a bare size such as 1.5B is Qwen2.5's; or from a folder with a config.json."""
+    """Returns the config named in `SHAPES`, or that of a model's folder. A bare size such as 1.5B is Qwen2.5's."""
     if os.path.isdir(name):
         return load_config(os.path.abspath(name))
     name = f"Qwen2.5-{name}" if f"Qwen2.5-{name}" in SHAPES else name

@@ -1,28 +1,32 @@
-"""Sampling and updating within a plan: running out of memory and overflow are handled here, not in the trainer."""
+"""The engine: `sample`, `logprobs`, `forward_backward` and `optim_step`, each within the memory plan.
+
+Running out of memory and float16 overflow are handled here, so the trainer never sees them.
+"""
 
 import dataclasses
-import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from grpo_lite.base.choices import Choices
+from torch import Tensor
+
+from grpo_lite.base.choices import Choices, UpdatePlan
 from grpo_lite.base.distributed import World
 from grpo_lite.base.errors import RunError
 from grpo_lite.base.fallbacks import fall_back
 from grpo_lite.base.hardware import is_out_of_memory
 from grpo_lite.checks.timings import Timings
-from grpo_lite.engine.forward_backward import SUMS, Sample, accumulate
+from grpo_lite.engine.forward_backward import SUMS, accumulate, compute_logprobs
 from grpo_lite.engine.optimizer import LossScale, Optimizer
-from grpo_lite.model.packing import Tokens
+from grpo_lite.engine.sample import Sample, with_logp_ref
 from grpo_lite.model.policy import Policy
 from grpo_lite.objective import Objective
 from grpo_lite.planner.shrinking import smaller_rollout, smaller_update
+from grpo_lite.rollout.drivers import Driver, as_driver
 from grpo_lite.rollout.sampler import Sampler
-from grpo_lite.rollout.trajectory import Group, Request, Rollout, SamplingParams, Trajectory
-from grpo_lite.rollout.turns import Turns
+from grpo_lite.rollout.trajectory import Request, Rollout, SamplingParams, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +40,9 @@ MAX_SKIPPED = 5
 class Gradient:
     """What one pass over a step's samples found. The gradient itself is in `policy.adapter.grad`."""
 
-    sums: dict[str, float]
+    sums: dict[str, float]  # over all processes, by the names in `SUMS`
     norm: float
+    logprobs: list[Tensor]  # of this process's samples, under the weights of that pass
 
 
 @dataclass(eq=False)
@@ -45,7 +50,7 @@ class Engine:
     policy: Policy
     choices: Choices
     optimizer: Optimizer
-    timings: Timings = field(default_factory=dict)  # that chose the policy's paths
+    timings: Timings = field(default_factory=dict)  # the measurements that chose the policy's paths
     world: World = field(default_factory=World)
     skipped: int = 0
 
@@ -54,58 +59,54 @@ class Engine:
         self.sampler = Sampler(self.policy)
         self.progress = self.sampler.progress
 
-    def rollout(
-        self,
-        prompts: Sequence[Tokens],
-        params: SamplingParams,
-        seed: tuple[int, ...],
-        phase: Phase = "rollout",
-        on_done: Callable[[int, Group], None] | None = None,
-    ) -> Rollout:
-        """A group for each prompt of this process's share. `on_done` may get one early, with its prompt's number."""
-        requests = [
-            Request(prompt, (*seed, at), on_done=functools.partial(on_done, at) if on_done else None)
-            for at, prompt in enumerate(prompts)
-        ]
-        return self.sample(self.world.share_of(requests), params, phase)
-
-    def sample(self, requests: Sequence[Request], params: SamplingParams, phase: Phase = "rollout") -> Rollout:
+    def sample(self, requests: Sequence[Request] | Driver, params: SamplingParams, phase: Phase = "rollout") -> Rollout:
+        """Samples a group for each request. Episodes come as a `Driver`, which adds observations between turns."""
         self.policy.adapter.drop_grad()
         self.policy.hardware.release()
-        count = len(requests) * params.group_size
-        return self._within_memory(phase, count, lambda plan: self.sampler.sample(requests, params, plan))
+        driver = as_driver(requests)
+        count = sum(len(request.continuations(params)) for request in driver.requests())
+        rollout = self._within_memory(phase, count, lambda plan: self.sampler.sample(driver, params, plan))
+        version = self.optimizer.steps
+        for group in rollout.groups:
+            group.completions[:] = [dataclasses.replace(x, policy_version=version) for x in group.completions]
+        return rollout
 
-    def play(
-        self,
-        requests: Callable[[], Sequence[Request]],
-        drive: Callable[[Turns], None],
-        params: SamplingParams,
-        phase: Phase,
-    ) -> Rollout:
-        """Episodes. `requests` is asked again after running out of memory, for what is left to do."""
-        self.policy.adapter.drop_grad()
-        self.policy.hardware.release()
-        count = sum(len(request.starts or ()) for request in requests())
-        return self._within_memory(phase, count, lambda plan: self.sampler.play(requests(), params, plan, drive))
+    def logprobs(
+        self, samples: Sequence[Sample], temperature: float, adapter: Literal["policy", "reference"] = "policy"
+    ) -> list[Tensor]:
+        """Returns the log-probs of each sample's chosen tokens, without a gradient."""
 
-    def gradient(self, samples: Sequence[Sample], objective: Objective, temperature: float) -> Gradient:
-        """Summed over all processes. A float16 overflow is redone at a lower scale: rollouts cost too much to drop."""
+        def work(plan: UpdatePlan) -> list[Tensor]:
+            return compute_logprobs(self.policy, samples, temperature, plan, adapter == "reference", self.progress)
+
+        return self._within_memory("update", len(samples), work)
+
+    def with_reference(self, samples: Sequence[Sample], temperature: float) -> list[Sample]:
+        """Returns the samples with `logp_ref` filled in, as a loss with a KL term needs them."""
+        return with_logp_ref(samples, self.logprobs(samples, temperature, "reference"))
+
+    def forward_backward(self, samples: Sequence[Sample], loss: Objective, temperature: float) -> Gradient:
+        """Computes the gradient, summed over all processes.
+
+        After a float16 overflow it starts again at a lower loss scale, since a rollout costs too much to drop.
+        """
+        on_policy = None, self.optimizer.steps
+        if any(sample.logp_old is None and sample.policy_version not in on_policy for sample in samples):
+            raise ValueError("The weights have changed since these samples were drawn, so they need their logp_old.")
+
+        def work(plan: UpdatePlan) -> tuple[Tensor, list[Tensor]]:
+            return accumulate(self.policy, samples, loss, temperature, plan, self.loss_scale.value, self.progress)
+
         while True:
-            sums = self._within_memory(
-                "update",
-                len(samples),
-                lambda plan: accumulate(
-                    self.policy, samples, objective, temperature, plan, self.loss_scale.value, self.progress
-                ),
-            )
+            sums, logprobs = self._within_memory("update", len(samples), work)
             self.world.sum_(self.policy.adapter.grad)
             totals = dict(zip(SUMS, self.world.sum_(sums).tolist()))
             norm = self.optimizer.grad_norm(self.loss_scale.value)
             if math.isfinite(norm) or not self.loss_scale.back_off():
-                return Gradient(totals, norm)
+                return Gradient(totals, norm, logprobs)
 
-    def apply(self, gradient: Gradient, rate: float) -> None:
-        """One optimizer step. A non-finite gradient is dropped, and a zero one does not move the weights either."""
+    def optim_step(self, gradient: Gradient, lr: float) -> None:
+        """Takes one AdamW step. A non-finite gradient is dropped, and a zero one does not move the weights either."""
         if not math.isfinite(gradient.norm):
             self.skipped += 1
             if self.skipped >= MAX_SKIPPED:
@@ -115,15 +116,15 @@ class Engine:
                 )
             log.warning("The gradient is not finite: skipping this update.")
         elif gradient.norm > 0:
-            self.optimizer.step(rate, gradient.norm, self.loss_scale.value)
+            self.optimizer.step(lr, gradient.norm, self.loss_scale.value)
             self.loss_scale.note_success()
             self.skipped = 0
 
     def rehearse(self, prompt_tokens: int, new_tokens: int) -> None:
-        """Runs the largest micro-batch now, so that a card that is too small shows it at once and not hours in."""
+        """Runs the largest micro-batch now, so that a GPU that is too small shows it at once and not hours in."""
         count = max(1, (self.choices.update.micro_batch_tokens - prompt_tokens) // new_tokens)
         completion = Trajectory.single_turn([0] * new_tokens)
-        samples = [Sample([0] * prompt_tokens, completion, 0.0, 1.0) for _ in range(count)]
+        samples = [Sample.of([0] * prompt_tokens, completion, 0.0, 1.0) for _ in range(count)]
         self._within_memory(
             "update", count, lambda plan: accumulate(self.policy, samples, Objective(beta=0), 1.0, plan)
         )
@@ -160,7 +161,7 @@ class Engine:
         )
         if smaller is None:
             raise RunError(
-                f"Out of memory in the {phase}, even with the smallest plan. Close other programs on the card, "
+                f"Out of memory in the {phase}, even with the smallest plan. Close other programs on the GPU, "
                 "raise runtime.memory, or lower rollout.max_new_tokens."
             )
         fall_back(f"Out of memory in the {phase}: redoing it with {smaller}.")

@@ -1,8 +1,8 @@
-"""The gradient of one step's loss, accumulated over micro-batches of a planned number of tokens."""
+"""Passes over a step's samples in micro-batches: for their log-probs alone, or for the gradient of their loss."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,25 +10,12 @@ from torch import Tensor
 from grpo_kernels import EXPONENT_CAP
 from grpo_lite.base.choices import UpdatePlan
 from grpo_lite.base.progress import Progress
-from grpo_lite.model.packing import Tokens, packed_prefix
+from grpo_lite.engine.sample import Sample
+from grpo_lite.model.packing import packed_prefix
 from grpo_lite.model.policy import Policy
 from grpo_lite.objective import Objective, token_losses
-from grpo_lite.rollout.trajectory import Trajectory
 
-SUMS = ("loss", "tokens", "kl", "entropy", "clipped", "gap", "capped")
-
-
-@dataclass(eq=False)
-class Sample:
-    """A completion on its way through the update."""
-
-    prompt: Tokens
-    completion: Trajectory
-    advantage: float
-    weight: float  # of each of its chosen tokens in the step's loss
-    # From the first update on this rollout, kept for the later ones. Never the sampler's: it may be truncated.
-    logp_old: Tensor | None = None
-    logp_ref: Tensor | None = None
+SUMS = ("loss", "tokens", "kl", "entropy", "clipped", "gap", "capped", "logp")
 
 
 def _by_prompt(samples: Sequence[Sample]) -> list[list[Sample]]:
@@ -36,7 +23,7 @@ def _by_prompt(samples: Sequence[Sample]) -> list[list[Sample]]:
 
 
 def micro_batches(samples: Sequence[Sample], max_tokens: int, padding: int = 1) -> Iterator[list[Sample]]:
-    """Whole groups where they fit. A split group pays for its prompt in each part; a common prefix, once a batch."""
+    """Keeps groups whole where they fit, since a split group computes its prompt in each part."""
 
     def padded(tokens: int) -> int:
         return -(-tokens // padding) * padding
@@ -47,19 +34,55 @@ def micro_batches(samples: Sequence[Sample], max_tokens: int, padding: int = 1) 
     used = prefix
     for group in groups:
         prompt = padded(len(group[0].prompt) - 1 - prefix)
-        whole = prompt + sum(padded(len(sample.completion.tokens)) for sample in group)
+        whole = prompt + sum(padded(len(sample.tokens)) for sample in group)
         if batch and used + whole > max_tokens:
             yield batch
             batch, used = [], prefix
         used += prompt
         for sample in group:
-            if batch and used + padded(len(sample.completion.tokens)) > max_tokens:
+            if batch and used + padded(len(sample.tokens)) > max_tokens:
                 yield batch
                 batch, used = [], prefix + prompt
             batch.append(sample)
-            used += padded(len(sample.completion.tokens))
+            used += padded(len(sample.tokens))
     if batch:
         yield batch
+
+
+def _planned_batches(
+    policy: Policy, samples: Sequence[Sample], plan: UpdatePlan, progress: Progress | None
+) -> Iterator[list[Sample]]:
+    max_tokens = plan.micro_batch_tokens if policy.paths.shared_prompts else 0
+    for batch in micro_batches(samples, max_tokens, policy.spec.padding):
+        yield batch
+        if progress:
+            progress.done += len(batch)
+            progress.tokens += sum(sample.length for sample in batch)
+
+
+def _forward(policy: Policy, samples: list[Sample], temperature: float, plan: UpdatePlan) -> tuple[Tensor, Tensor]:
+    """Returns the log-prob and the entropy at each chosen token of a micro-batch: [N] each."""
+    batch = [(group[0].prompt, [sample.tokens for sample in group]) for group in _by_prompt(samples)]
+    return policy.logprobs(batch, temperature, plan, [chosen for sample in samples for chosen in sample.mask])
+
+
+@torch.no_grad()
+def compute_logprobs(
+    policy: Policy,
+    samples: Sequence[Sample],
+    temperature: float,
+    plan: UpdatePlan,
+    reference: bool = False,
+    progress: Progress | None = None,
+) -> list[Tensor]:
+    """Returns the log-probs of each sample's chosen tokens, under the policy or under its `reference`."""
+    logprobs: list[Tensor] = []
+    with policy.adapter.cast_once(policy.hardware.dtype):
+        for batch in _planned_batches(policy, samples, plan, progress):
+            with policy.adapter.as_reference() if reference else contextlib.nullcontext():
+                logp, _ = _forward(policy, batch, temperature, plan)
+            logprobs += logp.split([sample.length for sample in batch])
+    return logprobs
 
 
 def accumulate(
@@ -70,45 +93,35 @@ def accumulate(
     plan: UpdatePlan,
     loss_scale: float = 1.0,
     progress: Progress | None = None,
-) -> Tensor:
-    """Leaves `loss_scale` times the gradient in `policy.adapter.grad`, and returns the totals named in `SUMS`."""
+) -> tuple[Tensor, list[Tensor]]:
+    """Leaves `loss_scale` times the gradient in `policy.adapter.grad`.
+
+    Returns the totals named in `SUMS`, and each sample's log-probs under the present weights.
+    """
     policy.adapter.zero_grad()
     sums = torch.zeros(len(SUMS), device=policy.hardware.device)
-    max_tokens = plan.micro_batch_tokens if policy.paths.shared_prompts else 0
+    logprobs: list[Tensor] = []
     with policy.adapter.cast_once(policy.hardware.dtype):
-        for batch in micro_batches(samples, max_tokens, policy.spec.padding):
-            with torch.set_grad_enabled(any(sample.weight for sample in batch)):
-                sums += _backward(policy, batch, objective, temperature, plan, loss_scale)
-            if progress:
-                progress.done += len(batch)
-                progress.tokens += sum(sample.completion.length for sample in batch)
-    return sums
+        for batch in _planned_batches(policy, samples, plan, progress):
+            with torch.set_grad_enabled(any(any(sample.weights) for sample in batch)):
+                totals, batch_logprobs = _backward(policy, batch, objective, temperature, plan, loss_scale)
+            sums += totals
+            logprobs += batch_logprobs
+    return sums, logprobs
 
 
 def _backward(
     policy: Policy, samples: list[Sample], objective: Objective, temperature: float, plan: UpdatePlan, loss_scale: float
-) -> Tensor:
-    batch = [(group[0].prompt, [sample.completion.tokens for sample in group]) for group in _by_prompt(samples)]
-    mask = [chosen for sample in samples for chosen in sample.completion.mask]
-    lengths = [sample.completion.length for sample in samples]
-
-    def remembered(name: str, fresh: Tensor | None) -> Tensor:
-        for sample, values in zip(samples, () if fresh is None else fresh.detach().split(lengths)):
-            if getattr(sample, name) is None:
-                setattr(sample, name, values)
-        return torch.cat([getattr(sample, name) for sample in samples])
-
-    logp_ref = None
-    if objective.beta:
-        if any(sample.logp_ref is None for sample in samples):
-            with policy.adapter.as_reference():
-                logp_ref, _ = policy.logprobs(batch, temperature, plan, mask)
-        logp_ref = remembered("logp_ref", logp_ref)
-    logp, entropy = policy.logprobs(batch, temperature, plan, mask)
-    logp_old = remembered("logp_old", logp)
+) -> tuple[Tensor, Sequence[Tensor]]:
+    lengths = [sample.length for sample in samples]
+    logp, entropy = _forward(policy, samples, temperature, plan)
+    by_sample = logp.detach().split(lengths)
+    logp_old = torch.cat([now if x.logp_old is None else x.logp_old for x, now in zip(samples, by_sample)])
+    logp_ref = torch.cat([_reference_of(sample) for sample in samples]) if objective.beta else None
 
     owner = policy.tensor([at for at, length in enumerate(lengths) for _ in range(length)])
-    advantages, weights = policy.tensor([(s.advantage, s.weight) for s in samples], torch.float32)[owner].unbind(1)
+    per_token = [values for x in samples for values in zip(x.advantages, x.weights, x.logp_sampler, strict=True)]
+    advantages, weights, logp_sampler = policy.tensor(per_token, torch.float32).unbind(1)
     losses, kl, clipped = token_losses(
         logp, logp_old, logp_ref, advantages, owner, objective, policy.paths.loss_kernels
     )
@@ -117,7 +130,12 @@ def _backward(
         (loss * loss_scale).backward()
 
     with torch.no_grad():
-        sampled = policy.tensor([value for sample in samples for value in sample.completion.logprobs], torch.float32)
         capped = (logp if logp_ref is None else logp_ref) - logp > EXPONENT_CAP
-        totals = loss, torch.ones_like(kl), kl, entropy, clipped, (sampled - logp_old).abs(), capped.float()
-        return torch.stack([values.sum() for values in totals])
+        totals = loss, torch.ones_like(kl), kl, entropy, clipped, (logp_sampler - logp_old).abs(), capped.float(), logp
+        return torch.stack([values.sum() for values in totals]), by_sample
+
+
+def _reference_of(sample: Sample) -> Tensor:
+    if sample.logp_ref is None:
+        raise ValueError("A loss with a KL term needs each sample's logp_ref. Call Engine.with_reference first.")
+    return sample.logp_ref

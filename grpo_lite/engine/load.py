@@ -7,7 +7,7 @@ from grpo_lite.base.hardware import Hardware, pick_hardware
 from grpo_lite.checks.timings import Timings
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.engine.engine import Engine
-from grpo_lite.engine.startup import Start, start_engine
+from grpo_lite.engine.startup import EngineOptions, start_engine
 from grpo_lite.model.adapter_files import read_tensors
 from grpo_lite.model.files import read_model
 from grpo_lite.planner.for_recipe import plan_recipe
@@ -27,7 +27,7 @@ def load_engine(
         plan,
         probe=prompter.tokenizer(_PROBE)["input_ids"][:24],
         params=sampling_params(recipe, prompter),
-        start=Start(
+        options=EngineOptions(
             seed=recipe.train.seed,
             adapter=read_tensors(Path(recipe.model.adapter)) if recipe.model.adapter else None,
             weight_decay=recipe.train.weight_decay,
@@ -39,7 +39,7 @@ def load_engine(
 
 
 def load_for_inference(recipe: Recipe, config: Any, prompter: Prompter) -> Engine:
-    """As for training, except that the update need not fit, and that no timing decides how the numbers round."""
+    """Loads as for training, except that the update need not fit, and that no timing decides how the numbers round."""
     hardware = pick_hardware(recipe.runtime)
     return load_engine(recipe, prompter, hardware, plan_recipe(recipe, config, hardware), False, {})[0]
 

@@ -10,7 +10,7 @@ from grpo_lite.model.adapter import Adapter
 
 
 def learning_rate(step: int, peak: float, warmup_steps: int, steps: int, schedule: str) -> float:
-    """For `step` from 1 to `steps`. A decay reaches 0 just after the last step."""
+    """Returns the learning rate for `step`, from 1 to `steps`. A decay reaches 0 just after the last step."""
     if step <= warmup_steps:
         return peak * step / warmup_steps
     progress = (step - 1 - warmup_steps) / (steps - warmup_steps)
@@ -30,7 +30,7 @@ class LossScale:
         return cls(2.0**14, True) if dtype == torch.float16 else cls(1.0, False)
 
     def back_off(self) -> bool:
-        """After an overflow. Says whether a lower scale was left to try."""
+        """Lowers the scale after an overflow, and returns whether a lower one was left to try."""
         self.good_steps = 0
         if not self.dynamic or self.value <= 1:
             return False

@@ -25,31 +25,41 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Start:
+class EngineOptions:
     seed: int = 0
     adapter: dict[str, Tensor] | None = None  # to begin with, and to be the reference
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
     training: bool = True  # otherwise the update need neither pass its checks nor fit
-    timings: Timings | None = None  # to go by; without them, a card takes its own
+    timings: Timings | None = None  # to go by; without them, a GPU takes its own
 
 
 def start_engine(
-    model: Any, hardware: Hardware, plan: Plan, probe: Tokens, params: SamplingParams, start: Start | None = None
+    model: Any,
+    hardware: Hardware,
+    plan: Plan,
+    probe: Tokens,
+    params: SamplingParams,
+    options: EngineOptions | None = None,
 ) -> tuple[Engine, Plan]:
-    """The engine, and the plan for the paths that it takes."""
-    start = start or Start()
+    """Returns the engine, and the plan for the paths that it takes."""
+    options = options or EngineOptions()
     hardware.enforce(plan.budget, plan.peak)
     try:
-        policy = _checked_policy(model, hardware, plan, probe, start)
+        policy = _checked_policy(model, hardware, plan, probe, options)
         plan = _for_policy(plan, policy)
-        if start.training:
+        if options.training:
             require_fit(plan, checked=True)
         hardware.release(collect=True)
-        timings = _time_paths(policy, params, plan) if start.timings is None else start.timings
+        timings = _time_paths(policy, params, plan) if options.timings is None else options.timings
         policy = faster_paths(policy, timings)
         plan = _for_policy(plan, policy)
-        settings = start.weight_decay, start.max_grad_norm, plan.choices.host_optimizer, policy.paths.fused_optimizer
+        settings = (
+            options.weight_decay,
+            options.max_grad_norm,
+            plan.choices.host_optimizer,
+            policy.paths.fused_optimizer,
+        )
         return Engine(policy, plan.choices, Optimizer(policy.adapter, *settings), timings), plan
     except Exception as error:
         if not is_out_of_memory(error):
@@ -59,18 +69,18 @@ def start_engine(
         ) from error
 
 
-def _checked_policy(model: Any, hardware: Hardware, plan: Plan, probe: Tokens, start: Start) -> Policy:
+def _checked_policy(model: Any, hardware: Hardware, plan: Plan, probe: Tokens, options: EngineOptions) -> Policy:
     work, choices = plan.work, plan.choices
-    policy = assemble(model, hardware, work.lora, work.nf4, start.seed, choices.host_embeddings, work.int8_head)
-    if start.adapter:
-        policy.adapter.fill(policy.adapter.weights, start.adapter)
+    policy = assemble(model, hardware, work.lora, work.nf4, options.seed, choices.host_embeddings, work.int8_head)
+    if options.adapter:
+        policy.adapter.fill(policy.adapter.weights, options.adapter)
         policy.adapter.reference = policy.adapter.weights.clone()
-    longest, update = work.prompt_tokens + work.new_tokens, choices.update if start.training else None
+    longest, update = work.prompt_tokens + work.new_tokens, choices.update if options.training else None
     return verify(policy, probe, longest, work.trial_plan(choices.rollout), update)
 
 
 def _for_policy(plan: Plan, policy: Policy) -> Plan:
-    """The plan again, now that the paths are known, and what the files really hold. The weights stay where they are."""
+    """Plans again, now that the paths are known and the files have been read. The weights stay where they are."""
     with_pytorch = dataclasses.replace(
         policy.paths, loss_kernels="torch", decode_kernels="torch", delta_kernels="torch"
     )
@@ -81,7 +91,7 @@ def _for_policy(plan: Plan, policy: Policy) -> Plan:
 
 
 def _time_paths(policy: Policy, params: SamplingParams, plan: Plan) -> Timings:
-    """A CPU takes none, so that its runs can be reproduced."""
+    """Times the fast paths on a GPU. On a CPU it does not, so that its runs can be reproduced."""
     if not policy.hardware.cuda:
         return {}
     try:
@@ -92,5 +102,5 @@ def _time_paths(policy: Policy, params: SamplingParams, plan: Plan) -> Timings:
         fall_back("Out of memory while timing the fast paths: keeping all of them.")
         return {}  # the first rollout finds a plan that fits
     for line in describe(timings):
-        log.info("Timed on this card: %s.", line)
+        log.info("Timed on this GPU: %s.", line)
     return timings

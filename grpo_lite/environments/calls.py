@@ -18,7 +18,7 @@ class CallFormat:
     read: Callable[[str, Schemas], list[Call]]  # what stands between the two
 
     def parse(self, reply: str, schemas: Schemas) -> tuple[str, list[Call]]:
-        """The text before the first call, and the calls."""
+        """Returns the text before the first call, and the calls."""
         if not self.closing:
             reply = reply.removeprefix("<|python_tag|>")
             return ("", self.read(reply, schemas)) if reply.lstrip().startswith(self.opening) else (reply, [])
@@ -38,7 +38,7 @@ def _json(body: str, _: Schemas) -> list[Call]:
 
 
 def _tags(body: str, schemas: Schemas) -> list[Call]:
-    """Qwen3.5's. Every value is text, so the schema says which are meant as something else."""
+    """Parses Qwen3.5's calls. Every value is text, so the schema says which are meant as something else."""
     if not (call := re.fullmatch(r"\s*<function=([^>\n]+)>(.*)</function>\s*", body, re.DOTALL)):
         raise ValueError("no function")
     functions = (schema["function"] for schema in schemas if schema["function"]["name"] == call[1])
@@ -64,7 +64,7 @@ def _literal(text: str) -> Any:
 
 
 def _python(body: str, _: Schemas) -> list[Call]:
-    """LFM2's: a list of Python calls. It is parsed, never run."""
+    """Parses LFM2's calls, a list in Python's syntax. It is never run."""
     try:
         tree = ast.parse(body.strip(), mode="eval").body
     except SyntaxError as error:
@@ -83,7 +83,7 @@ class _JsonNames(ast.NodeTransformer):
 
 
 def _gemma(body: str, _: Schemas) -> list[Call]:
-    """Gemma 4's: JSON with bare keys, and a token of its own for a quote."""
+    """Parses Gemma 4's calls: JSON with bare keys, and a token of its own for a quote."""
     if not (call := re.fullmatch(r"call:([\w.-]+)(\{.*\})\s*", body, re.DOTALL)):
         raise ValueError("no call")
     pieces = call[2].split('<|"|>')

@@ -32,25 +32,27 @@ def _probe(name: str = "probe") -> Message:
 
 
 def with_tools(prompter: Prompter, schemas: list[dict[str, Any]]) -> Prompter:
-    """A prompter that shows the model these tools. A template that cannot gets `tools.jinja` put before it."""
+    """Returns a prompter that shows the model these tools. A template that cannot gets `tools.jinja` put before it."""
     if not prompter.chats:
         raise InputError(
             "Tools need a chat template. Use an instruct model, or name a template with model.chat_template."
         )
     prompter = dataclasses.replace(prompter, tools=schemas)
-    if not Dialect(prompter).knows_tools:
+    if not ChatFormat(prompter).knows_tools:
         preamble = Path(__file__).with_name("tools.jinja").read_text(encoding="utf-8").rstrip()
         prompter.tokenizer.chat_template = preamble + prompter.tokenizer.get_chat_template()
         prompter.tokenizer.response_template = None
         prompter = dataclasses.replace(prompter)  # with nothing cached
-        if not Dialect(prompter).knows_tools:
+        if not ChatFormat(prompter).knows_tools:
             raise InputError(
                 "The chat template shows neither tools nor a system prompt. Name another with model.chat_template."
             )
-    return dataclasses.replace(prompter, stop_ids=tuple(sorted({*prompter.stop_ids, *Dialect(prompter).end_of_call()})))
+    return dataclasses.replace(
+        prompter, stop_ids=tuple(sorted({*prompter.stop_ids, *ChatFormat(prompter).end_of_call()}))
+    )
 
 
-class Dialect:
+class ChatFormat:
     def __init__(self, prompter: Prompter) -> None:
         self.prompter, self.tokenizer = prompter, prompter.tokenizer
 
@@ -89,12 +91,12 @@ class Dialect:
         return None
 
     def end_of_call(self) -> set[int]:
-        """Gemma 4 does not end its turn to call a tool: it opens the result."""
+        """Returns further stop tokens. Gemma 4 does not end its turn to call a tool: it opens the result."""
         ids, added = self._encode(self._written(_probe()).rstrip()), self.tokenizer.added_tokens_decoder
         return {ids[-1]} if ids[-1] in added and "response" in added[ids[-1]].content else set()
 
     def parse(self, tokens: Sequence[int], opening: str = "") -> tuple[Message, bool]:
-        """A turn as a message, and whether it holds a malformed call. Such a one stays plain text."""
+        """Returns a turn as a message, and whether it holds a malformed call, which stays plain text."""
         text = opening + self.prompter.decode(tokens)
         thinking, closed, reply = text.rpartition("</think>")
         if not self.prompter.tools or "<think>" in reply:
@@ -122,7 +124,7 @@ class Dialect:
         return parsed.get("content") or "", calls
 
     def _written(self, message: Message) -> str:
-        """What the model would have to write for this message."""
+        """Returns what the model would have to write for this message."""
         whole = self._render([message])
         if (
             whole.startswith(self._opening)
@@ -135,7 +137,7 @@ class Dialect:
         return whole[len(common_start([whole, header])) :]
 
     def reply_tokens(self, message: Message) -> list[int]:
-        """Of a demonstration, up to its stop token."""
+        """Tokenises a reply of a demonstration, up to its stop token."""
         text = self._written(message) if self.prompter.chats else message["content"]
         if any(call.get("function", call).get("name", "") not in text for call in message.get("tool_calls", ())):
             raise InputError("the chat template leaves out its tool calls; list those tools under rollout.tools")
@@ -151,7 +153,7 @@ class Dialect:
     def observation_tokens(
         self, messages: Messages, last_token: int, variables: dict[str, Any] | None = None
     ) -> list[int]:
-        """What the template puts between one turn of the model's, which ended in `last_token`, and its next."""
+        """Returns what the template puts between one turn of the model's, which ended in `last_token`, and its next."""
         if not self.prompter.chats:
             return self._as_text("".join(f"\n\n{message['content']}" for message in messages) + "\n\n")
         escaped: list[str] = []
@@ -186,5 +188,5 @@ class Dialect:
         )
 
     def _as_text(self, text: str) -> list[int]:
-        """Spelled out, so that the model does not read a control token in it."""
+        """Tokenises text with control tokens spelled out, so that the model does not read them as such."""
         return self._plain_tokenizer.encode(text, add_special_tokens=False).ids

@@ -8,7 +8,7 @@ from typing import Any
 from grpo_lite.base.process import WorkerError
 from grpo_lite.base.worker import Snapshot
 from grpo_lite.data.messages import Messages
-from grpo_lite.environments.tool_workers import Lane
+from grpo_lite.environments.tool_workers import ToolWorker
 from grpo_lite.rollout.trajectory import Trajectory
 
 MAX_RESULT = 2**20  # characters; no cap is that long, so there is no need to tokenise more
@@ -21,10 +21,10 @@ COUNTS = (
 
 @dataclass(eq=False)
 class Episode:
-    """Methods that say so run in the lane's thread, while the trainer's thread leaves the episode alone."""
+    """Its methods run in its tool worker's thread, while the trainer's thread leaves the episode alone."""
 
     number: int
-    lane: Lane
+    tool_worker: ToolWorker
     has_environment: bool
     trajectory: Trajectory = field(default_factory=lambda: Trajectory([], [], [], False))
     head: int = 0  # tokens at the trajectory's start that belong to this episode's prompt
@@ -42,27 +42,27 @@ class Episode:
 
     @property
     def reply(self) -> str:
-        """The last one."""
+        """The model's last reply."""
         return next((x["content"] for x in reversed(self.messages) if x["role"] == "assistant"), "")
 
     def reset(self, row: dict[str, object]) -> str:
-        """In the lane."""
+        """Resets the environment, and returns the text that it adds to the prompt."""
         try:
-            text = self.lane.ask("reset", episode=self.number, row=row)
+            text = self.tool_worker.ask("reset", episode=self.number, row=row)
         except (TimeoutError, WorkerError):  # once more, since a second failure stops the run
-            text = self.lane.ask("reset", episode=self.number, row=row)
-        self.life = self.lane.life
+            text = self.tool_worker.ask("reset", episode=self.number, row=row)
+        self.life = self.tool_worker.life
         return text
 
     def call_tools(self, calls: list[dict]) -> Messages:
-        """In the lane."""
+        """Runs the calls in order, and returns their results as tool messages."""
         results = []
         for function in (call["function"] for call in calls):
             self.counts["tools/call_frequency"] += 1
             try:
                 text, failed = self._ask("call", name=function["name"], arguments=function["arguments"])
             except (TimeoutError, WorkerError) as error:
-                if self.has_environment and self.life != self.lane.life:
+                if self.has_environment and self.life != self.tool_worker.life:
                     return self._fail(error)
                 text, failed = str({"error": self._cause(error)}), True
             self.counts["tools/errors"] += failed
@@ -70,7 +70,10 @@ class Episode:
         return results
 
     def step(self, text: str) -> Messages:
-        """In the lane. No observation means that it is done."""
+        """Gives the reply to a text environment, and returns its observation.
+
+        None at all means that the episode is over.
+        """
         try:
             observation, reward, done = self._ask("step", text=text)
         except (TimeoutError, WorkerError) as error:
@@ -79,7 +82,7 @@ class Episode:
         return [] if done else [{"role": "user", "content": _printable(observation)}]
 
     def end(self, scored: bool, snapshot: bool) -> None:
-        """In the lane. It closes the environment."""
+        """Closes the environment, and takes its reward."""
         try:
             reward, self.snapshot = self._ask("end", scored=scored and not self.failure, snapshot=snapshot)
         except (TimeoutError, WorkerError) as error:
@@ -88,16 +91,20 @@ class Episode:
             self.reward = self.reward if reward is None else reward
 
     def _ask(self, method: str, **arguments: object) -> tuple:
-        if self.has_environment and self.life != self.lane.life:
+        if self.has_environment and self.life != self.tool_worker.life:
             raise WorkerError("its process was stopped, because of a call that hung or crashed")
         try:
-            return self.lane.ask(method, episode=self.number, **arguments)
+            return self.tool_worker.ask(method, episode=self.number, **arguments)
         except TimeoutError:
             self.counts["tools/timeouts"] += 1
             raise
 
     def _cause(self, error: Exception) -> str:
-        return f"it took over {self.lane.settings.tool_timeout:g} s" if isinstance(error, TimeoutError) else str(error)
+        return (
+            f"it took over {self.tool_worker.settings.tool_timeout:g} s"
+            if isinstance(error, TimeoutError)
+            else str(error)
+        )
 
     def _fail(self, error: Exception) -> Messages:
         self.failure, self.counts["episodes/failed"] = self.failure or self._cause(error), 1

@@ -14,14 +14,14 @@ from grpo_lite.data.dataset import Example
 from grpo_lite.data.messages import Messages
 from grpo_lite.data.prompts import Prompter, opened_thinking
 from grpo_lite.data.rows import Row
-from grpo_lite.environments.chat_format import Dialect
+from grpo_lite.environments.chat_format import ChatFormat
 from grpo_lite.environments.episode import Episode
-from grpo_lite.environments.tool_workers import Description, Lanes
+from grpo_lite.environments.tool_workers import Description, ToolWorkers
 from grpo_lite.model.packing import Tokens, common_prefix
-from grpo_lite.recipe.schema import Rollout as Settings
+from grpo_lite.recipe.schema import RolloutSettings
+from grpo_lite.rollout.drivers import AnyScheduler
 from grpo_lite.rollout.scheduler import Completion
-from grpo_lite.rollout.trajectory import Group, Request, Start, Trajectory
-from grpo_lite.rollout.turns import Turns
+from grpo_lite.rollout.trajectory import Continuation, Group, Request, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -30,19 +30,21 @@ GRACE = 0.25
 
 
 @dataclass(frozen=True)
-class Player:
-    """All that episodes need, and that lasts for a run."""
+class EpisodeRunner:
+    """All that episodes need and that lasts for a whole run. `begin` starts one rollout's episodes."""
 
-    settings: Settings
-    lanes: Lanes
+    settings: RolloutSettings
+    workers: ToolWorkers
     description: Description
-    dialect: Dialect
+    chat_format: ChatFormat
     snapshots: bool  # a reward of the user's may look at the environments
 
     @contextlib.contextmanager
-    def begin(self, examples: Sequence[Example], seeds: Sequence[tuple[int, ...]], size: int) -> Iterator["Play"]:
-        """A group of `size` for each example. Their environments are closed afterwards, whatever happens."""
-        play = Play(self, seeds)
+    def begin(
+        self, examples: Sequence[Example], seeds: Sequence[tuple[int, ...]], size: int
+    ) -> Iterator["EpisodeBatch"]:
+        """Starts `size` episodes for each example. Their environments are closed afterwards, whatever happens."""
+        play = EpisodeBatch(self, seeds)
         try:
             play.reset(examples, size)
             yield play
@@ -50,12 +52,12 @@ class Player:
             play.close()
 
 
-class Play:
-    """It outlives a scheduler: after running out of memory, each episode goes on from its last whole turn."""
+class EpisodeBatch:
+    """The driver for episodes. After running out of memory, each episode goes on from its last whole turn."""
 
-    def __init__(self, player: Player, seeds: Sequence[tuple[int, ...]]) -> None:
-        self.player, self.seeds, self.settings = player, seeds, player.settings
-        self.prompter: Prompter = player.dialect.prompter
+    def __init__(self, runner: EpisodeRunner, seeds: Sequence[tuple[int, ...]]) -> None:
+        self.runner, self.seeds, self.settings = runner, seeds, runner.settings
+        self.prompter: Prompter = runner.chat_format.prompter
         self.prompts: list[Tokens] = []
         self.episodes: list[list[Episode]] = []
         self.resets: list[list[concurrent.futures.Future[str]]] = []
@@ -65,20 +67,22 @@ class Play:
         return [episode for group in self.episodes for episode in group]
 
     def reset(self, examples: Sequence[Example], size: int) -> None:
-        lanes, environment = self.player.lanes, self.settings.environment is not None
-        lanes.make_ready()
-        reward = 0.0 if self.player.description.steps else None  # a game may be cut off before its first step
+        workers, environment = self.runner.workers, self.settings.environment is not None
+        workers.make_ready()
+        reward = 0.0 if self.runner.description.steps else None  # a game may be cut off before its first step
         for at, example in enumerate(examples):
-            places = (lanes.lanes[(at * size + member) % len(lanes.lanes)] for member in range(size))
+            places = (workers.workers[(at * size + member) % len(workers.workers)] for member in range(size))
             self.episodes.append(
                 [
-                    Episode(next(lanes.numbers), lane, environment, reward=reward, variables=example.row.variables)
-                    for lane in places
+                    Episode(
+                        next(workers.numbers), tool_worker, environment, reward=reward, variables=example.row.variables
+                    )
+                    for tool_worker in places
                 ]
             )
         self.resets = [
             [
-                episode.lane.submit(episode.reset, x.row.columns | {"prompt": x.row.prompt})
+                episode.tool_worker.submit(episode.reset, x.row.columns | {"prompt": x.row.prompt})
                 for episode in group
                 if environment
             ]
@@ -116,51 +120,64 @@ class Play:
         return tokens, opened_thinking(text)
 
     def requests(self) -> list[Request]:
-        """For the episodes that are not done, in the order in which `drive` expects them."""
+        """Returns requests for the episodes that are not done, in the order in which `drive` expects them."""
         for episode in self._all():
             if episode.pending:
                 self._observe(episode)
         cap = self.settings.max_new_tokens
         starts = [
-            tuple(Start(member, x.trajectory, x.head + cap) for member, x in enumerate(group) if not x.done)
+            tuple(Continuation(member, x.trajectory, x.head + cap) for member, x in enumerate(group) if not x.done)
             for group in self.episodes
         ]
-        return [Request(*request) for request in zip(self.prompts, self.seeds, starts) if request[2]]
+        return [
+            Request(prompt, seed, unfinished=unfinished)
+            for prompt, seed, unfinished in zip(self.prompts, self.seeds, starts)
+            if unfinished
+        ]
 
-    def drive(self, turns: Turns) -> None:
-        episodes = dict(zip(turns.completions, (episode for episode in self._all() if not episode.done), strict=True))
+    def drive(self, scheduler: AnyScheduler) -> None:
+        episodes = dict(
+            zip(scheduler.completions, (episode for episode in self._all() if not episode.done), strict=True)
+        )
         waiting: list[Completion] = []
         grace = GRACE
-        while waiting or not turns.idle:
-            for completion in [] if turns.idle else turns.advance():
+        while waiting or not scheduler.idle:
+            for completion in [] if scheduler.idle else scheduler.advance():
                 self._end_turn(episodes[completion], completion.trajectory())
-                turns.finish(completion) if episodes[completion].done else waiting.append(completion)
+                if episodes[completion].done:
+                    scheduler.finish(completion)
+                else:
+                    waiting.append(completion)
             # Observations go in together, since a pass for a few tokens costs nearly as much as one for many.
-            if not waiting or 2 * len(waiting) < turns.rows:
+            if not waiting or 2 * len(waiting) < scheduler.rows:
                 continue
             futures: list[Any] = [episodes[completion].pending for completion in waiting]
             if concurrent.futures.wait(futures, grace).not_done:
                 grace = 0
-                if turns.idle:
+                if scheduler.idle:
                     concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_COMPLETED)
             for completion, future in list(zip(waiting, futures)):
                 if future.done():
                     waiting.remove(completion)
-                    observation = self._observe(episodes[completion])
-                    turns.finish(completion) if observation is None else turns.extend(completion, observation)
+                    if (observation := self._observe(episodes[completion])) is None:
+                        scheduler.finish(completion)
+                    else:
+                        scheduler.extend(completion, observation)
 
     def _end_turn(self, episode: Episode, trajectory: Trajectory) -> None:
         turn = trajectory.tokens[len(episode.trajectory.tokens) :]
-        message, malformed = self.player.dialect.parse(turn, episode.opening)
+        message, malformed = self.runner.chat_format.parse(turn, episode.opening)
         episode.trajectory = trajectory
         episode.messages.append(message)
         episode.counts.update({"episodes/turns": 1, "tools/malformed": malformed and not trajectory.truncated})
         if trajectory.truncated:
             self._end(episode)
         elif "tool_calls" in message and episode.counts["episodes/turns"] < self.settings.max_turns:
-            episode.pending = episode.lane.submit(episode.call_tools, message["tool_calls"])
-        elif "tool_calls" not in message and self.player.description.steps:
-            episode.pending = episode.lane.submit(episode.step, message["content"].rpartition("</think>")[2].strip())
+            episode.pending = episode.tool_worker.submit(episode.call_tools, message["tool_calls"])
+        elif "tool_calls" not in message and self.runner.description.steps:
+            episode.pending = episode.tool_worker.submit(
+                episode.step, message["content"].rpartition("</think>")[2].strip()
+            )
         else:
             episode.counts["episodes/max_turns"] = int("tool_calls" in message)
             self._end(episode)
@@ -173,7 +190,7 @@ class Play:
         if messages and episode.counts["episodes/turns"] >= self.settings.max_turns:
             episode.counts["episodes/max_turns"] = 1
         elif messages:
-            tokens = self.player.dialect.observation_tokens(messages, so_far.tokens[-1], episode.variables)
+            tokens = self.runner.chat_format.observation_tokens(messages, so_far.tokens[-1], episode.variables)
             if len(so_far.tokens) - episode.head + len(tokens) < self.settings.max_new_tokens:
                 episode.messages += messages
                 episode.opening = opened_thinking(self.prompter.decode(tokens[-8:]))
@@ -188,7 +205,7 @@ class Play:
     def _end(self, episode: Episode, scored: bool = True) -> None:
         episode.done = True
         if episode.has_environment:
-            self.endings[episode] = episode.lane.submit(episode.end, scored, self.player.snapshots)
+            self.endings[episode] = episode.tool_worker.submit(episode.end, scored, self.runner.snapshots)
 
     def close(self, scored: bool = False) -> None:
         for reset in (reset for group in self.resets for reset in group):
@@ -202,7 +219,8 @@ class Play:
             ending.result()
 
     def groups(self) -> list[Group]:
-        """After `close`."""
+        """Closes the environments first, since they give their rewards as they end."""
+        self.close()
         episodes = self._all()
         if failures := [episode.failure for episode in episodes if episode.failure]:
             if len(failures) == len(episodes):
@@ -221,7 +239,7 @@ class Play:
 
 
 def with_text_added(row: Row, added: str) -> Row:
-    """To the last message, as TRL does it."""
+    """Appends an environment's text to the last message, as TRL does."""
     if isinstance(row.prompt, str):
         return dataclasses.replace(row, prompt=row.prompt + added)
     return dataclasses.replace(

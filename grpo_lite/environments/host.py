@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_lite.base.functions import Packed
+from grpo_lite.base.functions import Pickled
 from grpo_lite.base.worker import Finish, Snapshot, load
 from grpo_lite.environments.text import TextEnvironment
 from grpo_lite.sandbox.tool import python
@@ -19,8 +19,8 @@ OVERTIME = "\0overtime"  # the result of a call that was interrupted
 
 @dataclass(frozen=True)
 class Targets:
-    tools: list[str | Packed]
-    environment: str | Packed | None
+    tools: list[str | Pickled]
+    environment: str | Pickled | None
 
 
 @dataclass
@@ -82,7 +82,7 @@ class Host:
         return text or ""
 
     def call(self, episode: int, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """The result as text, and whether the call failed."""
+        """Returns the result as text, and whether the call failed."""
         tools = self.live[episode].tools if self.factory else self._tools_with(None)
         try:
             if name not in tools:
@@ -99,7 +99,7 @@ class Host:
         return result[0] or "", _number(result[1], "step"), bool(result[2])
 
     def end(self, episode: int, scored: bool, snapshot: bool) -> tuple[float | None, Snapshot | None]:
-        """What `get_reward` says, and the environment as the user's rewards will see it."""
+        """Returns what `get_reward` says, and the environment as the user's rewards will see it."""
         if episode not in self.live:
             return None, None
         environment, reward = self.live.pop(episode).environment, None
@@ -118,7 +118,10 @@ class Host:
         return bool(self.ended)
 
     def _release(self, environment: Any) -> None:
-        """TRL builds an environment once and resets it often, and classes written for it count on that."""
+        """Keeps an environment for a later episode, or closes it.
+
+        TRL builds an environment once and resets it often, and classes written for it count on that.
+        """
         if _closes(environment):
             self.finish(environment.close())
         elif not isinstance(environment, TextEnvironment):
@@ -126,7 +129,7 @@ class Host:
 
 
 def _closes(environment: Any) -> bool:
-    """A `close` that needs arguments is a tool, as in `close(door)`."""
+    """Whether it has a `close` for cleaning up. One that needs arguments is a tool, as in `close(door)`."""
     try:
         inspect.signature(environment.close).bind()
     except (AttributeError, TypeError):
@@ -135,7 +138,7 @@ def _closes(environment: Any) -> bool:
 
 
 def _joined(value: Any) -> Any:
-    """A list of text parts becomes text."""
+    """Joins a list of text parts into one text."""
     if isinstance(value, list) and value and all(isinstance(x, dict) and x.get("type") == "text" for x in value):
         return "".join(part["text"] for part in value)
     return value
@@ -164,7 +167,10 @@ class _Overtime(BaseException):
 
 @contextlib.contextmanager
 def _interrupted_after(seconds: float | None) -> Iterator[None]:
-    """Killing the process would also end the other episodes in it. Windows has no such signal."""
+    """Interrupts a call that takes too long.
+
+    Killing the process would also end the other episodes in it. Windows has no such signal.
+    """
     if seconds is None or not hasattr(signal, "pthread_kill"):
         yield
         return
@@ -188,7 +194,7 @@ _hosts: list[Host] = []
 
 
 def serve(finish: Finish, targets: Targets | None, method: str, arguments: dict, seconds: float | None) -> Any:
-    """`targets` come until a call has succeeded."""
+    """Calls a method of this process's `Host`. `targets` are sent along until a call has succeeded."""
     if not _hosts:
         assert targets
         _hosts.append(Host(targets, finish))

@@ -18,4 +18,4 @@ class TextEnvironment(ABC):
         """Gets the reply without its thinking. Returns the observation, a reward, and whether the episode is done."""
 
     def close(self) -> None:  # noqa: B027
-        """Called once, however the episode ended."""
+        """Cleans up. It is called once, however the episode ended."""

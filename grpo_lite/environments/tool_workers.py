@@ -12,7 +12,7 @@ from grpo_lite.base.errors import InputError
 from grpo_lite.base.functions import pack
 from grpo_lite.base.process import IMPORT_SECONDS, Worker, WorkerError
 from grpo_lite.environments.host import OVERTIME, Targets
-from grpo_lite.recipe.schema import Rollout
+from grpo_lite.recipe.schema import RolloutSettings
 from grpo_lite.sandbox.choice import sandbox_name
 
 log = logging.getLogger(__name__)
@@ -21,10 +21,10 @@ T = TypeVar("T")
 TO_YIELD = 2  # seconds between interrupting an environment's call and killing its process
 
 
-class Lane:
+class ToolWorker:
     """A process, and the thread that waits for it."""
 
-    def __init__(self, settings: Rollout, targets: Targets) -> None:
+    def __init__(self, settings: RolloutSettings, targets: Targets) -> None:
         self.settings, self.targets = settings, targets
         self.loaded_in: int | None = None  # the life of the process that has loaded them
         self.worker, self.thread = Worker("grpo_lite.environments.host:serve", kind="direct"), ThreadPoolExecutor(1)
@@ -34,7 +34,7 @@ class Lane:
         return self.thread.submit(job, *args)
 
     def ask(self, method: str, **arguments: Any) -> Any:
-        """From a job. Raises TimeoutError or WorkerError."""
+        """Calls a method of the `Host`, from the worker's thread. Raises TimeoutError or WorkerError."""
         if self.worker.process is None:  # so that importing the user's file does not count as a call's time
             self._call("release", {}, IMPORT_SECONDS)
         limit = IMPORT_SECONDS if method == "describe" else self.settings.tool_timeout
@@ -56,7 +56,10 @@ class Lane:
             self.life += self.worker.process is None
 
     def release(self) -> None:
-        """From a job. Closes the environments that were kept for the rewards, and starts the process."""
+        """Closes the environments that were kept for the rewards, and starts the process.
+
+        Call it from the worker's thread.
+        """
         try:
             while self.ask("release"):
                 pass
@@ -71,8 +74,8 @@ class Description:
     gives_reward: bool
 
 
-class Lanes:
-    def __init__(self, settings: Rollout) -> None:
+class ToolWorkers:
+    def __init__(self, settings: RolloutSettings) -> None:
         for key, target in (*(("tools", tool) for tool in settings.tools), ("environment", settings.environment)):
             if (file := (target or "").rpartition(":")[0]).endswith(".py") and not Path(file).is_file():
                 raise InputError(
@@ -81,28 +84,28 @@ class Lanes:
         if "python" in settings.tools:
             sandbox_name()
         targets = Targets(list(map(pack, settings.tools)), settings.environment and pack(settings.environment))
-        self.lanes = [Lane(settings, targets) for _ in range(settings.tool_processes)]
+        self.workers = [ToolWorker(settings, targets) for _ in range(settings.tool_processes)]
         self.numbers = itertools.count()  # of episodes
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for lane in self.lanes:
-            lane.thread.shutdown(cancel_futures=True)
-            if lane.loaded_in == lane.life and lane.settings.environment:
-                lane.release()
-            lane.worker.close()
+        for tool_worker in self.workers:
+            tool_worker.thread.shutdown(cancel_futures=True)
+            if tool_worker.loaded_in == tool_worker.life and tool_worker.settings.environment:
+                tool_worker.release()
+            tool_worker.worker.close()
 
     def describe(self) -> Description:
         try:
-            return Description(**self.lanes[0].submit(self.lanes[0].ask, "describe").result())
+            return Description(**self.workers[0].submit(self.workers[0].ask, "describe").result())
         except (WorkerError, TimeoutError) as error:
             raise InputError(
                 f"The tools or the environment cannot be loaded: {str(error) or 'it took too long'}"
             ) from error
 
     def make_ready(self) -> None:
-        """Before a rollout, so that it does not wait for a process to start."""
-        for released in [lane.submit(lane.release) for lane in self.lanes]:
+        """Starts every process before a rollout, so that no episode waits for one."""
+        for released in [tool_worker.submit(tool_worker.release) for tool_worker in self.workers]:
             released.result()

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from grpo_lite.base.errors import InputError, RunError, explain
+from grpo_lite.base.wording import option
 from grpo_lite.run.files import PARTIAL, digest, scratch_folder, seal, sync
 from grpo_lite.run.folder import MANIFEST, SET_ASIDE
 
@@ -20,17 +21,22 @@ MODEL_FILES = (
 
 def require_free(out: Path, force: bool, sources: Sequence[Path]) -> None:
     if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file. --out names a folder.")
+        raise InputError(f"{out} is a file. {option('out')} names a folder.")
     place = out.resolve()
     managed = [
         x for x in (place, *place.parents) if x.name in ("adapter", "checkpoints", "tokenizer", "sft", SET_ASIDE)
     ]
     runs = [place, *(folder.parent for folder in managed)]
     if any(place == source.resolve() for source in sources) or any((run / "run.json").exists() for run in runs):
-        raise InputError(f"{out} is part of a run, or holds a model that the run needs. Choose another --out.")
+        raise InputError(
+            f"{out} is part of a run, or holds a model that the run needs. Choose another {option('out')}."
+        )
     if out.exists() and any(map(_is_content, out.iterdir())):
         if not force:
-            raise InputError(f"{out} is not empty. Choose another --out, or add --force to replace an earlier export.")
+            raise InputError(
+                f"{out} is not empty. Choose another {option('out')}, "
+                f"or add {option('force', True)} to replace an earlier export."
+            )
         _replaceable(out, ())
 
 
@@ -39,7 +45,7 @@ def _is_content(path: Path) -> bool:
 
 
 def _replaceable(out: Path, new_names: Sequence[str]) -> list[Path]:
-    """The files of an earlier export, as it wrote them. Raises if any other file is in the way."""
+    """Returns the files of an earlier export, as it wrote them. Raises if any other file is in the way."""
     try:
         manifest = json.loads((out / MANIFEST).read_bytes())
         hashes, names = manifest.get("sha256"), {*manifest["files"], MANIFEST}
@@ -56,14 +62,14 @@ def _replaceable(out: Path, new_names: Sequence[str]) -> list[Path]:
     if foreign:
         raise InputError(
             f"{out} holds files that no export wrote, or that were changed since: {', '.join(foreign[:5])}. "
-            "--force replaces only an export's own. Move them, or choose another --out."
+            f"{option('force', True)} replaces only an export's own. Move them, or choose another {option('out')}."
         )
     return ours
 
 
 @contextlib.contextmanager
 def staging(out: Path, needed: int, force: bool) -> Iterator[Path]:
-    """A scratch folder whose files arrive in `out` on success."""
+    """Yields a scratch folder whose files arrive in `out` on success."""
     existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
     if (free := shutil.disk_usage(existing).free) < needed:
         raise RunError(f"The export needs {needed / 2**30:.2f} GB of disk space, and {free / 2**30:.2f} GB is free.")
@@ -84,7 +90,10 @@ def staging(out: Path, needed: int, force: bool) -> Iterator[Path]:
 
 
 def _move_into(scratch: Path, out: Path) -> None:
-    """A manifest is the last to go and the first to come, so that being killed leaves no file unaccounted for."""
+    """Replaces an earlier export's files.
+
+    A manifest is the last to go and the first to come, so that being killed leaves no file unaccounted for.
+    """
     files = sorted(scratch.iterdir(), key=lambda file: file.name != MANIFEST)
     for old in sorted(_replaceable(out, [file.name for file in files]), key=lambda file: file.name == MANIFEST):
         old.unlink()

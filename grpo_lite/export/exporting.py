@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from grpo_lite.base.errors import InputError, suggest
+from grpo_lite.base.wording import option
 from grpo_lite.data.prompts import Prompter
-from grpo_lite.export import gguf_files, llama_cpp, loopback, ollama, proof
-from grpo_lite.export.card import base_reference, write_card
+from grpo_lite.export import gguf_files, llama_cpp, loopback, verification
 from grpo_lite.export.destination import require_free, staging
 from grpo_lite.export.gguf_architectures import architecture_of
 from grpo_lite.export.gguf_vocabulary import Vocabulary
 from grpo_lite.export.merging import Merge, pick_merged_dtype, write_merged
+from grpo_lite.export.model_card import base_reference, write_model_card
 from grpo_lite.export.prompting import modelfile, write_tokenizer
 from grpo_lite.inference.saved_policy import SavedPolicy
 from grpo_lite.model import adapter_files
@@ -25,6 +26,7 @@ from grpo_lite.model.files import read_model
 from grpo_lite.model.source import find_linears, skeleton
 from grpo_lite.model.wrappers import checkpoint_class, renamed
 from grpo_lite.recipe import Recipe
+from grpo_lite.recipe.keys import all_keys
 from grpo_lite.recipe.sharing import without_logins
 from grpo_lite.run import provenance
 from grpo_lite.run.files import digest, to_json
@@ -34,15 +36,6 @@ from grpo_lite.task.load import read_model_files
 
 log = logging.getLogger(__name__)
 
-POLICY_KEYS = (
-    "model.quantization",
-    "model.head",
-    "model.chat_template",
-    "data.system",
-    "data.template",
-    "data.chat",
-    "data.chat_template_kwargs",
-)
 CHOICES = {
     "format": ("adapter", "merged", "gguf"),
     "base": ("dequantized", "original"),
@@ -60,7 +53,7 @@ class _Job:
     adapter: Path
     config: Any
     prompter: Prompter
-    expected: proof.Expected
+    expected: verification.Expected
     other_base: bool  # merging into weights that training did not see
     dtype: torch.dtype
     quantize: str | None  # a further GGUF type
@@ -73,7 +66,7 @@ class _Job:
 
 
 @dataclass(frozen=True)
-class Options:
+class ExportOptions:
     format: str = "adapter"
     base: str = "dequantized"
     dtype: str = "auto"
@@ -85,12 +78,15 @@ class Options:
             if (value := getattr(self, name)) not in known and value is not None:
                 raise InputError(f"There is no {name} '{value}'. {suggest(str(value), known)}")
         if (self.base == "original" and self.format == "adapter") or (self.dtype != "auto" and self.format != "merged"):
-            raise InputError("--base is for --format merged and gguf, and --dtype for merged. Leave it out.")
+            raise InputError(
+                f"{option('base')} is for the formats merged and gguf, and {option('dtype')} for merged. Leave it out."
+            )
         if self.quantize and self.format != "gguf":
-            raise InputError("--quantize is for --format gguf. Add that.")
+            raise InputError(f"{option('quantize')} is for {option('format', 'gguf')}. Add that.")
         if self.quantize and not llama_cpp.find_quantizer():
             raise InputError(
-                "--quantize needs llama.cpp's llama-quantize on the PATH. Install llama.cpp, or leave it out."
+                f"{option('quantize')} needs llama.cpp's llama-quantize on the PATH. "
+                "Install llama.cpp, or leave it out."
             )
 
 
@@ -105,15 +101,16 @@ def _require_same_models(recipe: Recipe, folder: RunFolder) -> None:
 
 
 def _require_same_policy(recipe: Recipe, recorded: Recipe) -> None:
-    """An export's check and its card speak of the policy that was trained."""
-    if changed := [key for key in POLICY_KEYS if attrgetter(key)(recipe) != attrgetter(key)(recorded)]:
+    """Refuses settings under which the export would not be the policy that was trained."""
+    policy_keys = [key for key, rules in all_keys(Recipe) if rules.defines_policy]
+    if changed := [key for key in policy_keys if attrgetter(key)(recipe) != attrgetter(key)(recorded)]:
         raise InputError(
             f"The run was trained with another {changed[0]}, so this export would not be the trained model. Leave that "
-            "--set out. To merge into the unrounded weights, use --base original."
+            f"override out. To merge into the unrounded weights, use {option('base', 'original')}."
         )
 
 
-def export_policy(saved: SavedPolicy, out: Path, options: Options, picked_best: bool = False) -> list[str]:
+def export_policy(saved: SavedPolicy, out: Path, options: ExportOptions, picked_best: bool = False) -> list[str]:
     """Returns the lines to show the user."""
     kind, dtype, quantize, force = options.format, options.dtype, options.quantize, options.force
     original_base = options.base == "original"
@@ -127,17 +124,17 @@ def export_policy(saved: SavedPolicy, out: Path, options: Options, picked_best: 
     base = base_reference(recipe.model.name, out)
     stored_in_4_bits = hasattr(config, "quantization_config")
     if original_base and stored_in_4_bits:
-        raise InputError("This base model is stored in 4 bits, so it has no original weights. Leave out --base.")
+        raise InputError(
+            f"This base model is stored in 4 bits, so it has no original weights. Leave out {option('base')}."
+        )
     if kind == "gguf":
         Vocabulary.read(prompter, architecture_of(skeleton(config)).name)
 
-    # GGUF: f16, q8_0, and an f16 base on which to check the LoRA file. Then come q4_k_m and Ollama's copy.
+    # GGUF: f16, q8_0, and an f16 base on which to check the LoRA file. Then comes q4_k_m.
     size = sum(p.numel() for p in skeleton(config).parameters()) * {"adapter": 0, "merged": 2, "gguf": 5.1}[kind]
     with staging(out, int(size) + sum(file.stat().st_size for file in adapter.glob("adapter_*")), force) as scratch:
         log.info("Scoring the trained policy on the run's own prompts")
-        expected = proof.expect(
-            folder, saved.trained, saved.step, config, prompter, kind == "gguf" and bool(ollama.find_ollama())
-        )
+        expected = verification.expect(folder, saved.trained, saved.step, config, prompter)
         other_base = original_base and (recipe.model.quantization == "nf4" or recipe.model.head == "int8")
         job = _Job(
             recipe, base, adapter, config, prompter, expected, other_base, pick_merged_dtype(config, dtype), quantize
@@ -158,7 +155,7 @@ def export_policy(saved: SavedPolicy, out: Path, options: Options, picked_best: 
             "stop_texts": prompter.stop_texts,
             "int8_head": kind == "adapter" and recipe.model.head == "int8",
         }
-        write_card(scratch / "README.md", folder, recipe, kind, saved.step, base, picked_best, **details)
+        write_model_card(scratch / "README.md", folder, recipe, kind, saved.step, base, picked_best, **details)
         manifest = {
             "format": kind,
             "step": saved.step,
@@ -187,14 +184,16 @@ def _adapter(folder: Path, job: _Job) -> list[str]:
     spec = adapter_files.read_lora_spec(job.adapter)
     adapter_files.write_adapter(folder, tensors, spec, model, job.base, job.recipe.model.revision)
     write_tokenizer(folder, job.prompter, job.recipe.rollout.min_p)
-    logprobs = proof.stock_logprobs(proof.load_with_peft(folder, job.recipe, job.config), folder, job.expected.probes)
+    logprobs = verification.stock_logprobs(
+        verification.load_with_peft(folder, job.recipe, job.config), folder, job.expected.probes
+    )
     return [job.expected.judge("The adapter in stock PEFT", logprobs, ROUNDING["adapter"])]
 
 
 def _merged(folder: Path, job: _Job) -> list[str]:
     write_merged(folder, job.merge(), job.dtype, job.recipe.model.name, job.recipe.model.revision)
     write_tokenizer(folder, job.prompter, job.recipe.rollout.min_p)
-    logprobs = proof.stock_logprobs(proof.load_merged(folder, job.config), folder, job.expected.probes)
+    logprobs = verification.stock_logprobs(verification.load_merged(folder, job.config), folder, job.expected.probes)
     rounding = None if job.other_base else ROUNDING[job.dtype]
     return [job.expected.judge("The merged model in stock transformers", logprobs, rounding)]
 
@@ -218,7 +217,7 @@ def _gguf(folder: Path, job: _Job) -> list[str]:
         gguf_files.write_lora(lora, architecture, merge.lora, adapter_files.read_lora_spec(job.adapter).alpha)
 
     def check(model: Path, limit: float | None, adapter: Path | None = None) -> None:
-        logprobs = proof.llama_logprobs(model, adapter, job.expected, job.prompter)
+        logprobs = verification.llama_logprobs(model, adapter, job.expected, job.prompter)
         checks.append(job.expected.judge(f"{(adapter or model).name} in llama.cpp", logprobs, limit))
 
     runs = bool(llama_cpp.find_server())
@@ -247,6 +246,6 @@ def _gguf(folder: Path, job: _Job) -> list[str]:
             check(smallest, None)
 
     (folder / "Modelfile").write_bytes(modelfile(job.prompter, smallest.name, _context(job.recipe), min_p).encode())
-    if not job.expected.replies:
-        return [*checks, "The Modelfile was not checked: Ollama is not on the PATH."]
-    return [*checks, ollama.check(folder, job.expected, job.prompter)]
+    if architecture.name == "gemma4":
+        checks.append("Use llama-server for Gemma 4: Ollama 0.24 puts its own template in place of the Modelfile's.")
+    return checks

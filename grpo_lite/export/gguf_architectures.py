@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from grpo_lite.base.errors import InputError
-from grpo_lite.model.families import OWN_LAYERS
+from grpo_lite.base.wording import option
+from grpo_lite.model.families import FUSED_FAMILIES
 from grpo_lite.model.spec import Attention, read_spec
 
 ARCH = gguf.MODEL_ARCH
@@ -30,10 +31,10 @@ class Architecture:
         self.rope = self.config.rope_parameters.get("full_attention", self.config.rope_parameters)
 
     def problem(self) -> str | None:
-        """What this model has that llama.cpp's version of the family has not."""
+        """Returns what this model has that llama.cpp's version of the family has not."""
         if self.rope["rope_type"] not in self.rope_types:
             return f"has {self.rope['rope_type']} position scaling"
-        if not self.spec.own_layers and self.spec.family in OWN_LAYERS:
+        if not self.spec.fused_decoder and self.spec.family in FUSED_FAMILIES:
             return "has an unusual activation"
         if getattr(self.config, "attention_bias", False) and self.spec.family not in ("llama", "qwen2"):
             return "has attention biases"
@@ -72,7 +73,7 @@ class Architecture:
 
     def tensor_name(self, name: str) -> str:
         if not (found := self._names.get_name(name, try_suffixes=(".weight", ".bias"))):
-            raise InputError(f"GGUF has no place for this model's {name}. Use --format merged.")
+            raise InputError(f"GGUF has no place for this model's {name}. Use {option('format', 'merged')}.")
         return found
 
     def tensor_names(self, name: str) -> list[str]:
@@ -193,7 +194,7 @@ class Lfm2(Architecture):
 
 
 def _period(layer_types: list[str]) -> int | None:
-    """n, if every nth layer has full attention and no other has."""
+    """Returns n if every nth layer has full attention and no other has."""
     full = [kind == "full_attention" for kind in layer_types]
     period = [*full, True].index(True) + 1
     return period if full == [(at + 1) % period == 0 for at in range(len(full))] else None
@@ -314,7 +315,7 @@ ARCHITECTURES = {
 
 
 def architecture_of(model: Any) -> Architecture:
-    """`model` needs no weights."""
+    """Returns how llama.cpp lays out this model, which needs no weights."""
     problem: str | None = f"is a {model.config.model_type}"
     if model.config.model_type in ARCHITECTURES:
         kind, name = ARCHITECTURES[model.config.model_type]
@@ -322,5 +323,5 @@ def architecture_of(model: Any) -> Architecture:
             return architecture
     raise InputError(
         f"GGUF export covers the standard models of the families in docs/models.md, and this one {problem}. "
-        "Use --format merged, then llama.cpp's convert_hf_to_gguf.py."
+        f"Use {option('format', 'merged')}, then llama.cpp's convert_hf_to_gguf.py."
     )

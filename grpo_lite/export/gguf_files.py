@@ -23,7 +23,7 @@ def _storage(name: str, shape: torch.Size, kind: Type) -> Type:
 
 
 def write_models(paths: dict[Type, Path], merge: Merge, vocabulary: Vocabulary, name: str, min_p: float = 0) -> None:
-    """The same model in each of several types, from one pass over its tensors."""
+    """Writes the same model in each of several types, from one pass over its tensors."""
     architecture = architecture_of(merge.model)
     extras = architecture.extra_tensors()
     shapes = {

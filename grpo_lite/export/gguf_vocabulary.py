@@ -8,6 +8,7 @@ from typing import Any
 import gguf
 
 from grpo_lite.base.errors import InputError
+from grpo_lite.base.wording import option
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.export.prompting import adds_bos, chat_template
 
@@ -60,14 +61,14 @@ class Vocabulary:
         if not splitter or spec["model"]["type"] != "BPE" or spec["normalizer"] not in (None, {"type": "NFC"}):
             raise InputError(
                 "GGUF export knows the tokenizers of the families in docs/models.md, and this model's is another. "
-                "Use --format merged, then llama.cpp's convert_hf_to_gguf.py."
+                f"Use {option('format', 'merged')}, then llama.cpp's convert_hf_to_gguf.py."
             )
         if splitter == "llama-bpe" and not spec["model"].get("ignore_merges"):
             splitter = "smaug-bpe"  # the same rule, but a word is merged from its bytes even if it is a token
         return cls(prompter, spec, "gpt2", splitter)
 
     def write(self, writer: gguf.GGUFWriter, size: int) -> None:
-        """Padded to `size`, the width of the head."""
+        """Writes the vocabulary, padded to `size`, the width of the head."""
         tokenizer, kind = self.prompter.tokenizer, gguf.TokenType
         entries = {at: (text, kind.NORMAL) for text, at in self.spec["model"]["vocab"].items()}
         if self.kind != "gpt2":

@@ -21,7 +21,7 @@ def find_quantizer() -> str | None:
 
 
 def quantize(source: Path, target: Path, kind: str) -> None:
-    """Within one folder."""
+    """Runs llama-quantize. Both files must be in the same folder."""
     command = [str(find_quantizer()), source.name, target.name, kind.upper()]
     done = subprocess.run(command, cwd=source.parent, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
@@ -33,7 +33,10 @@ class Server(loopback.Client):
         return self.post("/tokenize", content=text, add_special=False, parse_special=True)["tokens"]
 
     def logprob(self, context: Sequence[int], token: int) -> float:
-        """The bias forces the token; the reported log-prob is from before the bias. NaN where none is reported."""
+        """Returns llama.cpp's log-prob of one token.
+
+        The bias forces the token; the reported log-prob is from before the bias. NaN where none is reported.
+        """
         options = {"n_predict": 1, "n_probs": 1, "temperature": 0, "logit_bias": [[token, 1000.0]]}
         try:
             reported = self.post("/completion", prompt=list(context), **options).get("completion_probabilities")

@@ -1,8 +1,6 @@
 """A private server on the loopback address, for as long as a check needs it."""
 
 import contextlib
-import http.client
-import json
 import socket
 import subprocess
 import tempfile
@@ -11,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import requests
 
 from grpo_lite.base.errors import RunError, brief
 from grpo_lite.base.guard import start_guarded, stop_guarded
@@ -34,23 +34,16 @@ def free_port() -> int:
 class Client:
     name: str
     port: int
-    key: str = ""
+    key: str = "none"
 
     def post(self, route: str, **body: Any) -> Any:
-        return self.request("POST", route, json.dumps(body))
-
-    def request(self, method: str, route: str, body: str | None = None) -> Any:
-        with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=600)) as connection:
-            headers = {"Content-Type": "application/json"} | (
-                {"Authorization": f"Bearer {self.key}"} if self.key else {}
-            )
-            connection.request(method, route, body, headers)
-            response = connection.getresponse()
-            if response.status != 200:
-                raise RunError(
-                    f"{self.name} answered {response.status}: {brief(response.read().decode(errors='replace'))}"
-                )
-            return json.loads(response.read())
+        with requests.Session() as session:
+            session.trust_env = False  # a proxy cannot reach this machine's own servers
+            headers = {"Authorization": f"Bearer {self.key}"}
+            response = session.post(f"http://{HOST}:{self.port}{route}", json=body, headers=headers, timeout=600)
+        if not response.ok:
+            raise RunError(f"{self.name} answered {response.status_code}: {brief(response.text)}")
+        return response.json()
 
 
 @contextlib.contextmanager

@@ -18,8 +18,9 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from grpo_lite.base.errors import InputError
+from grpo_lite.base.wording import option
 from grpo_lite.model.adapter_files import lora_keys
-from grpo_lite.model.families import OVERFLOWS_IN_FLOAT16, OWN_LAYERS
+from grpo_lite.model.families import FUSED_FAMILIES, OVERFLOWS_IN_FLOAT16
 from grpo_lite.model.files import Stored, is_unread, stored_tensors, values_of
 from grpo_lite.model.int8 import as_in_int8
 from grpo_lite.model.linear import quantize
@@ -43,7 +44,7 @@ class Merge:
         self.lora = renamed(self.lora, lora_keys(self._linears))
 
     def shapes(self) -> dict[str, torch.Size]:
-        """Tied weights appear once."""
+        """Returns each parameter's shape. Tied weights appear once."""
         return {name: getattr(p, "quant_state", p).shape for name, p in self.model.named_parameters()}
 
     def tensors(self, head_dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
@@ -51,7 +52,7 @@ class Merge:
             yield name, self.tensor(name, parameter, head_dtype)
 
     def tensor(self, name: str, parameter: Tensor, head_dtype: torch.dtype) -> Tensor:
-        """An int8 head comes in `head_dtype`, since in fp32 it can take 2 GB."""
+        """Returns a merged weight. An int8 head comes in `head_dtype`, since in fp32 it can take 2 GB."""
         layer = name.removesuffix(".weight")
         if self.int8_head and parameter is self.model.get_output_embeddings().weight:
             return as_in_int8(values_of(parameter), head_dtype)
@@ -71,12 +72,18 @@ class Merge:
 def narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     result = tensor.to(dtype).contiguous()
     if not all(extreme.isfinite() for extreme in torch.aminmax(result)):
-        raise InputError(f"{name} has values that {dtype} cannot hold. Use --format merged --dtype bfloat16.")
+        raise InputError(
+            f"{name} has values that {dtype} cannot hold. "
+            f"Use {option('format', 'merged')} {option('dtype', 'bfloat16')}."
+        )
     return result
 
 
 def pick_merged_dtype(config: Any, setting: str) -> torch.dtype:
-    """float16 keeps three more bits of a small adapter than bfloat16 does. Some families overflow it."""
+    """Chooses the dtype of a merged model.
+
+    float16 keeps three more bits of a small adapter than bfloat16 does. Some families overflow it.
+    """
     if setting != "auto":
         return getattr(torch, setting)
     return (
@@ -104,7 +111,7 @@ def write_merged(folder: Path, merge: Merge, dtype: torch.dtype, base: str, revi
         _copy_processors(folder, base, revision)
         return
     # Where transformers has converted a model's tensors, only it can convert them back, and it needs them all.
-    if is_unread(merge.model) or merge.model.config.model_type in OWN_LAYERS:
+    if is_unread(merge.model) or merge.model.config.model_type in FUSED_FAMILIES:
         write_shards(folder, itertools.chain(tensors, buffers.items()))
         config.architectures = [type(model).__name__]
         config.save_pretrained(folder)
@@ -117,7 +124,9 @@ def write_merged(folder: Path, merge: Merge, dtype: torch.dtype, base: str, revi
 def _with_towers(
     text: Iterable[tuple[str, Tensor]], stored: dict[str, Stored], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
-    """The text model's tensors under the names that the base's files have for them, then all else in those files."""
+    """Yields the text model's tensors under the names that the base's files have for them, then all else in those
+    files.
+    """
     keys = {bare_name(key): key for key in stored}
     for name, tensor in text:
         yield keys.pop(bare_name(name), name), tensor
@@ -142,7 +151,7 @@ def _copy_processors(folder: Path, base: str, revision: str | None) -> None:
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """In transformers' layout, holding one shard at a time."""
+    """Writes the tensors in transformers' layout, holding one shard at a time."""
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}
     total = 0

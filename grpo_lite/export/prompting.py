@@ -21,7 +21,7 @@ def adds_bos(prompter: Prompter) -> bool:
 
 
 def _literal(value: Any) -> str:
-    """In Jinja, which is JSON but for its name for null."""
+    """Writes a value in Jinja, which is JSON except for its name for null."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_literal(key)}: {_literal(inner)}" for key, inner in value.items()) + " }"
     if isinstance(value, list):
@@ -30,7 +30,7 @@ def _literal(value: Any) -> str:
 
 
 def chat_template(prompter: Prompter) -> str:
-    """The model's own template, behind a preamble that does what `Prompter.messages` does."""
+    """Returns the model's own template, behind a preamble that does what `Prompter.messages` does."""
     data = prompter.data
     # Not as defaults: llama.cpp passes its own value for enable_thinking.
     preamble = "".join(f"{{%- set {name} = {_literal(value)} -%}}" for name, value in data.chat_template_kwargs.items())
@@ -64,7 +64,9 @@ def chat_template(prompter: Prompter) -> str:
 
 
 def write_tokenizer(folder: Path, prompter: Prompter, min_p: float = 0) -> None:
-    """With a generation config that holds the stops and none of the base model's sampling settings."""
+    """Saves the tokenizer, with a generation config that holds the stops and none of the base model's sampling
+    settings.
+    """
     tokenizer = copy.deepcopy(prompter.tokenizer)
     tokenizer.chat_template = chat_template(prompter)
     tokenizer.save_pretrained(folder)
@@ -78,7 +80,10 @@ def write_tokenizer(folder: Path, prompter: Prompter, min_p: float = 0) -> None:
 
 
 def modelfile(prompter: Prompter, model_file: str, context: int, min_p: float = 0) -> str:
-    """Ollama's templates are Go's, so this one is read off the real template: render it around markers, and cut."""
+    """Returns a Modelfile for Ollama.
+
+    Ollama's templates are Go's, so this one is read off the real template: render it around markers, and cut.
+    """
 
     def around(*roles: str) -> list[str]:
         text = prompter.render([{"role": role, "content": "\ue000"} for role in roles])

@@ -44,7 +44,7 @@ def stream(model: Any, values: Callable[[str, Tensor], Tensor]) -> Any:
 
 
 def add_adapter(model: Any, lora: Mapping[str, Tensor], scale: float) -> None:
-    """Beside the weights, as the formula has it."""
+    """Adds the adapter's output beside each layer's, as the formula has it."""
     lora = renamed(lora, lora_keys(find_linears(model)))
     for layer in {key.rsplit(".", 2)[0] for key in lora}:
         a, b = (lora[f"{layer}.lora_{side}.weight"].float() for side in "AB")
@@ -56,19 +56,9 @@ def add_adapter(model: Any, lora: Mapping[str, Tensor], scale: float) -> None:
 
 
 def logprobs(model: Any, sequences: Sequence[tuple[Tokens, Tokens]]) -> Tensor:
-    """Of each completion's tokens after its prompt, from a stock model's own forward."""
+    """Returns the log-probs of each completion's tokens after its prompt, from transformers' own forward pass."""
     targets = torch.tensor([token for _, completion in sequences for token in completion])
     return _logits(model, sequences).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
-
-
-def greedy(model: Any, prompts: Sequence[Tokens], count: int) -> list[list[int]]:
-    """Each token takes a whole pass."""
-    replies: list[list[int]] = [[] for _ in prompts]
-    for _ in range(count):
-        logits = _logits(model, [([*prompt, *reply], [0]) for prompt, reply in zip(prompts, replies)])
-        for reply, token in zip(replies, logits.argmax(-1).tolist()):
-            reply.append(token)
-    return replies
 
 
 @torch.no_grad()
@@ -78,7 +68,10 @@ def _logits(model: Any, sequences: Sequence[tuple[Tokens, Tokens]]) -> Tensor:
 
 
 def _batch_logits(model: Any, batch: Sequence[tuple[Tokens, Tokens]]) -> Tensor:
-    """Padding comes last, where no real token sees it. The head gets only the states that predict a completion."""
+    """Returns the logits for one padded batch.
+
+    Padding comes last, where no real token sees it. The head gets only the states that predict a completion.
+    """
     width = max(len(prompt) + len(completion) for prompt, completion in batch)
     ids = torch.tensor(
         [[*prompt, *completion, *[0] * (width - len(prompt) - len(completion))] for prompt, completion in batch]

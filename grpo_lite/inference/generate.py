@@ -1,7 +1,6 @@
 """Answering prompts with a trained run, or with a recipe's starting model."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,11 +16,9 @@ from grpo_lite.data.rows import Needs, Row, read_rows
 from grpo_lite.engine import load
 from grpo_lite.engine.engine import Engine, Phase
 from grpo_lite.inference.saved_policy import SavedPolicy, set_start
-from grpo_lite.recipe.schema import Reward, Source, sources_of
-from grpo_lite.rewards.rubric import Rubric
+from grpo_lite.recipe.schema import Source, sources_of
 from grpo_lite.run.moved_paths import require_paths
-from grpo_lite.task.load import open_player, require_room
-from grpo_lite.task.task import roll_out
+from grpo_lite.task.load import open_for_generation, require_room
 
 BATCH = 128  # prompts, whose answers are handed on before the next ones begin
 
@@ -41,11 +38,9 @@ class Answerer:
         saved.require_original("model.name")
         if saved.run:
             require_paths(self.recipe, saved.run.path, ["rollout."])
-        with contextlib.ExitStack() as stack:
-            # Nothing is scored, so the user's rewards stay unloaded.
-            rubric = stack.enter_context(Rubric([Reward(name="answer_format")], 1))
-            self.config, self.prompter, self.player = open_player(saved.recipe, rubric, saved.run)
-            self.close = stack.pop_all().close
+        stack = contextlib.ExitStack()
+        self.task = stack.enter_context(open_for_generation(saved.recipe, saved.run))
+        self.config, self.prompter, self.close = self.task.config, self.task.prompter, stack.close
 
     @functools.cached_property
     def engine(self) -> Engine:
@@ -65,7 +60,7 @@ class Answerer:
         return self._example(Row(where, prompt, None, {self.recipe.data.prompt or "question": prompt}))
 
     def from_file(self, path: Path) -> list[Example]:
-        """Read as the recipe reads its own data, except that gold answers may be absent."""
+        """Reads a file as the recipe reads its own data, except that gold answers may be absent."""
         data, first = self.recipe.data, sources_of(self.recipe.data.train)[0]
         source = Source(path=str(path), prompt=first.prompt, answer=first.answer)
         return [self._example(row) for row in read_rows(source, data, Needs(gold_may_lack=True))[1]]
@@ -88,21 +83,22 @@ class Answerer:
         base: bool = False,
         on_text: Callable[[str], None] | None = None,
     ) -> list[Answer]:
-        """With `base`, as the model that the run began with. `on_text` gets the first reply so far, as it grows."""
-        params = load.sampling_params(self.recipe, self.prompter)
-        params = dataclasses.replace(params, group_size=1, temperature=temperature)
+        """Answers each example.
+
+        With `base`, as the model that the run began with. `on_text` gets the first reply so far, as it grows.
+        """
         phase: Phase = "rollout" if len(examples) == 1 else "evaluation"
         engine, decode = self.engine, self.prompter.decode
         engine.progress.on_tokens = (lambda tokens: on_text(decode(tokens))) if on_text else None
         with self._as_base() if base and self.saved.adapter else contextlib.nullcontext():
-            groups = roll_out(engine, self.player, examples, params, seed, phase).groups
+            groups = self.task.rollout(engine, examples, 1, seed, temperature=temperature, phase=phase).groups
         engine.sampler.kept = None
         answers = []
         for example, group in zip(examples, groups, strict=True):
             (completion,) = group.completions
-            text = transcript(group.episodes[0].messages) if self.player else decode(completion.tokens)
+            text = transcript(group.episodes[0].messages) if group.episodes else decode(completion.tokens)
             reply = [{"role": "assistant", "content": example.opening + text}]
-            answers.append(Answer(text, group.episodes[0].messages if self.player else reply, completion.truncated))
+            answers.append(Answer(text, group.episodes[0].messages if group.episodes else reply, completion.truncated))
         return answers
 
     def _as_base(self) -> contextlib.AbstractContextManager[None]:

@@ -3,52 +3,55 @@
 import logging
 
 from grpo_lite.base.errors import InputError
+from grpo_lite.base.wording import override
 from grpo_lite.data.dataset import Example, fingerprint, unseen_examples
-from grpo_lite.recipe import Recipe
 from grpo_lite.run import trained_rows
 from grpo_lite.run.folder import RunFolder
-from grpo_lite.task.load import Checked, open_rubric, preflight
+from grpo_lite.task.load import open_task
+from grpo_lite.task.task import Task
 
 log = logging.getLogger(__name__)
 
 
-def held_out_rows(run: RunFolder, step: int, recipe: Recipe, checked: Checked) -> list[Example]:
-    """The run's own, while data and limit are as they were. A higher limit adds rows that training never drew."""
-    seen = trained_rows.read(run.path, step)
+def held_out_rows(run: RunFolder, step: int, task: Task) -> list[Example]:
+    """Returns the run's own held-out rows. With a higher limit it adds rows that training never drew."""
+    recipe, seen = task.recipe, trained_rows.read(run.path, step)
     if seen is None:
-        seen = _training_split(run, recipe, checked)
+        seen = _training_split(run, task)
     seen |= trained_rows.inherited(recipe.model.adapter)
     same_limit = recipe.eval.limit == run.recorded_recipe().eval.limit
-    wanted = len(checked.dataset.eval) if same_limit else recipe.eval.limit
-    rows = unseen_examples(checked.splits, checked.dataset, checked.prompter, seen, wanted)
+    wanted = len(task.held_out) if same_limit else recipe.eval.limit
+    rows = unseen_examples(task.splits, task.dataset, task.prompter, seen, wanted)
     if not rows:
         raise InputError(
-            "The run may have trained on every row of this data. Give it new rows with --set data.eval=FILE."
+            f"The run may have trained on every row of this data. Give it new rows with {override('data.eval=FILE')}."
         )
     if len(rows) < wanted:
-        log.warning("Only %d rows are known to be new to this run. For more, add --set data.eval=FILE.", len(rows))
+        log.warning(
+            "Only %d rows are known to be new to this run. For more, add %s.", len(rows), override("data.eval=FILE")
+        )
     return rows
 
 
-def _training_split(run: RunFolder, recipe: Recipe, checked: Checked) -> frozenset[str]:
-    """With no record, all rows that the run could have drawn. Its fingerprint shows whether these are they."""
-    expected, original = run.info()["data"]["training"], run.recorded_recipe()
+def _training_split(run: RunFolder, task: Task) -> frozenset[str]:
+    """Returns the ids of all rows that a run with no record could have drawn, once its fingerprint confirms them."""
+    recipe, expected, original = task.recipe, run.info()["data"]["training"], run.recorded_recipe()
     # Its own data settings, with the files where they are now or where they were.
     moved = original.data.model_copy(
         update={"train": recipe.data.train, "eval": original.data.eval and recipe.data.eval}
     )
     for data in (None, moved, original.data):
-        train = checked.dataset.train
+        train = task.train
         if data:
             as_trained = recipe.model_copy(update={"data": data, "eval": original.eval})
             try:
-                with open_rubric(as_trained) as rubric:
-                    train = preflight(as_trained, rubric, load_reward_models=False, run=run).dataset.train
+                with open_task(as_trained, run, load_reward_models=False) as original_task:
+                    train = original_task.train
             except InputError:
                 continue
         if fingerprint(train) == expected:
             return frozenset(example.id for example in train)
     raise InputError(
         f"{run.path} has no record of the rows that it trained on, and its training data has changed since, so no row "
-        "is known to be held out. Restore that data, or point to it with --set data.train=FILE."
+        f"is known to be held out. Restore that data, or point to it with {override('data.train=FILE')}."
     )

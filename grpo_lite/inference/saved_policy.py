@@ -2,12 +2,14 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from grpo_lite.base.errors import InputError
+from grpo_lite.base.progress import Progress
+from grpo_lite.base.wording import override
 from grpo_lite.data.dataset import Example
 from grpo_lite.engine import load
 from grpo_lite.inference.evaluator import Evaluator
@@ -15,15 +17,12 @@ from grpo_lite.inference.held_out import held_out_rows
 from grpo_lite.model.adapter import Adapter
 from grpo_lite.model.adapter_files import read_lora_spec, read_tensors
 from grpo_lite.recipe import Recipe
-from grpo_lite.rewards.rubric import Rubric
-from grpo_lite.run import provenance
-from grpo_lite.run import results as gain
+from grpo_lite.run import provenance, results
 from grpo_lite.run.adapters import copy_of_adapter
 from grpo_lite.run.folder import RunFolder
 from grpo_lite.run.moved_paths import require_paths
-from grpo_lite.run.watcher import Watcher
-from grpo_lite.task.load import Checked, open_rubric, preflight
-from grpo_lite.task.scoring import Scorer
+from grpo_lite.task.load import open_task
+from grpo_lite.task.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -59,43 +58,47 @@ def open_run(run: RunFolder, overrides: Sequence[str], checkpoint: str | None) -
         yield SavedPolicy(recipe, run, adapter, step)
 
 
-def evaluate_saved_policy(saved: SavedPolicy, watcher: Watcher) -> dict[str, Any]:
-    """The policy's scores; for a run also the keys of `eval.json`, with both sides measured afresh."""
+def evaluate_saved_policy(saved: SavedPolicy, follow: Callable[[Progress], None]) -> dict[str, Any]:
+    """Returns the policy's scores; for a run also the keys of `eval.json`, with both sides measured afresh."""
     recipe, run = saved.recipe, saved.run
     if not recipe.eval.limit:
-        raise InputError("eval.limit is 0, so no rows are held out. Add --set eval.limit=200 --set data.eval=FILE.")
+        raise InputError(
+            f"eval.limit is 0, so no rows are held out. Add {override('eval.limit=200', 'data.eval=FILE')}."
+        )
     if run and saved.adapter:
         require_paths(recipe, run.path)
         read_lora_spec(saved.adapter)
     for key in provenance.PATTERNS:
         saved.require_original(key)
-    with open_rubric(recipe) as rubric:
-        checked = preflight(recipe, rubric, run=run)
-        if not rubric.criteria:
-            raise InputError("The recipe has no rewards, so there is nothing to measure. Add --set rewards=[NAME].")
-        rows = held_out_rows(run, saved.step, recipe, checked) if run else checked.dataset.eval
+    with open_task(recipe, run) as task:
+        if not task.rubric.functions:
+            raise InputError(
+                f"The recipe has no rewards, so there is nothing to measure. Add {override('rewards=[NAME]')}."
+            )
+        rows = held_out_rows(run, saved.step, task) if run else task.held_out
         if not rows:
-            raise InputError("Every evaluation row also occurs in training. Give others with --set data.eval=FILE.")
-        results = _evaluate(saved, checked, rubric, rows, watcher)
-    last = results[-1]
-    scores = {"rows": len(rows), "judged_by": last["judged_by"]} | gain.means(last)
+            raise InputError(
+                f"Every evaluation row also occurs in training. Give others with {override('data.eval=FILE')}."
+            )
+        evaluations = _evaluate(saved, task, rows, follow)
+    last = evaluations[-1]
+    scores = {"rows": len(rows), "judged_by": last["judged_by"]} | results.means(last)
     if run:
-        return scores | gain.compare(results)
+        return scores | results.compare(evaluations)
     return scores | {
-        "measures": gain.meaningful(last),
-        "rewards": gain.reward_means(last),
-        "unscored": gain.unscored(last),
+        "measures": results.meaningful(last),
+        "rewards": results.reward_means(last),
+        "unscored": results.unscored(last),
     }
 
 
 def _evaluate(
-    saved: SavedPolicy, checked: Checked, rubric: Rubric, rows: Sequence[Example], watcher: Watcher
-) -> list[gain.Evaluation]:
-    """Before, and for a run after. The trained adapter brings its own rank and scale, whatever the recipe says."""
-    engine = load.load_for_inference(saved.trained, checked.config, checked.prompter)
-    watcher.follow(engine.progress)
-    scorer = Scorer(checked.prompter, rubric, engine.world, checked.player, engine.progress)
-    evaluator = Evaluator(engine, scorer, rows, saved.recipe)
+    saved: SavedPolicy, task: Task, rows: Sequence[Example], follow: Callable[[Progress], None]
+) -> list[results.Evaluation]:
+    """Evaluates the starting model, and for a run the trained one too, whose adapter brings its own rank and scale."""
+    engine = load.load_for_inference(saved.trained, task.config, task.prompter)
+    follow(engine.progress)
+    evaluator = Evaluator(engine, task, rows)
     if not saved.adapter:
         return [evaluator.evaluate(0)]
     start = saved.recipe.model.adapter
@@ -106,7 +109,7 @@ def _evaluate(
 
 
 def set_start(adapter: Adapter, folder: str | None) -> None:
-    """What `as_at_the_start` gives, for a trained adapter that has just been loaded. None is the bare base."""
+    """Sets what `as_at_the_start` gives, for a trained adapter that has just been loaded. None is the bare base."""
     if folder and adapter.reference is not None:
         adapter.fill(adapter.reference, read_tensors(Path(folder)))
     else:

@@ -21,7 +21,7 @@ class LoraSpec:
 
 
 class Adapter:
-    """Flat, so that clipping, AdamW and the exchange between processes are one operation each."""
+    """All LoRA weights in one flat tensor, so that clipping, AdamW and the all-reduce are one operation each."""
 
     def __init__(self, linears: dict[str, AdaptedLinear], targets: list[str], spec: LoraSpec, seed: int) -> None:
         self.linears, self.targets, self.spec = linears, targets, spec
@@ -57,7 +57,7 @@ class Adapter:
         self._grad.zero_()
 
     def drop_grad(self) -> None:
-        """Its memory goes to the cache while decoding."""
+        """Frees the gradient, so that the KV cache can have its memory."""
         self._grad = None
         for tensor in self.trained.values():
             tensor.grad = None
@@ -80,7 +80,7 @@ class Adapter:
             view.copy_(tensors[key])
 
     def pairs(self, tensors: Mapping[str, Tensor]) -> dict[AdaptedLinear, Pair]:
-        """A and B of each adapted layer, out of tensors that are named as by `named`."""
+        """Returns A and B of each adapted layer, out of tensors that are named as by `named`."""
         return {
             self.linears[name]: (tensors[f"{name}.lora_A.weight"], tensors[f"{name}.lora_B.weight"])
             for name in self.targets
@@ -88,7 +88,7 @@ class Adapter:
 
     @contextlib.contextmanager
     def as_reference(self) -> Iterator[None]:
-        """The reference policy is this same model with the adapter off, or with the one it started from."""
+        """Makes the model the reference policy for a while: with the adapter off, or as it started."""
         reference = {} if self.reference is None else self.pairs(self.named(self.reference))
         attached = {layer: (layer.pair, layer.cast_pair) for layer in self.linears.values()}
         try:
@@ -102,7 +102,7 @@ class Adapter:
 
     @contextlib.contextmanager
     def cast_once(self, dtype: torch.dtype) -> Iterator[None]:
-        """While the weights do not change, one cast to the compute dtype serves every layer and every pass."""
+        """Casts the adapter to the compute dtype once, for all passes while the weights do not change."""
         pairs = self.pairs(self.named(self.weights.to(dtype)))
         try:
             for layer, pair in pairs.items():
@@ -114,7 +114,7 @@ class Adapter:
 
     @contextlib.contextmanager
     def as_at_the_start(self) -> Iterator[None]:
-        """Unlike `as_reference`, this changes the weights themselves for a while, so that the sampler follows."""
+        """Puts the starting weights in place for a while. Unlike with `as_reference`, the sampler follows."""
         trained = self.weights.to("cpu", copy=True)
         try:
             self.weights[:] = 0 if self.reference is None else self.reference

@@ -30,7 +30,7 @@ HARMLESS = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "orthogon
 
 
 def read_lora_spec(folder: Path) -> LoraSpec:
-    """Rank, scale and layers, without loading the tensors."""
+    """Returns rank, scale and layers, without loading the tensors."""
     try:
         config = json.loads((folder / CONFIG).read_bytes())
         with safe_open(folder / WEIGHTS, "pt") as file:
@@ -72,7 +72,7 @@ def lora_keys(layers: Iterable[str]) -> list[str]:
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """Without those of a vision or audio tower, which no text passes through."""
+    """Reads the adapter's tensors, without those of a vision or audio tower, which no text passes through."""
     tensors = {key.removeprefix(PREFIX): tensor for key, tensor in load_file(folder / WEIGHTS).items()}
     return {key: tensor for key, tensor in tensors.items() if not in_tower(key)}
 
@@ -80,7 +80,10 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 def write_adapter(
     folder: Path, tensors: Mapping[str, Tensor], spec: LoraSpec, model: Any, base: str, revision: str | None
 ) -> None:
-    """`tensors` are named as in `model`, and are written for the class that its checkpoint names."""
+    """Writes a PEFT adapter folder.
+
+    `tensors` are named as in `model`, and are written for the class that its checkpoint names.
+    """
     from peft import LoraConfig
 
     if wrapper_of(model):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from grpo_lite.model.block_attention import Call, FusedOnCard, Kernel, Tiled, fused_kernel
+from grpo_lite.model.block_attention import Call, FusedOnGpu, Kernel, Tiled, fused_kernel
 from grpo_lite.model.packing import Block
 from grpo_lite.model.spec import Attention, ModelSpec
 
@@ -35,7 +35,10 @@ def _attention(
     model_spec: ModelSpec,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """What transformers calls, with one row [1,H,N,D]. It passes no mask, so causality and windows are ours."""
+    """Attends when transformers calls us, on one row [1,H,N,D].
+
+    It passes no mask, so causality and windows are ours.
+    """
     if options.get("s_aux") is not None or mask is not None:
         raise NotImplementedError("attention sinks or biases")
     described = model_spec.attention(module.layer_idx)
@@ -67,8 +70,8 @@ class PackedAttention:
 
 
 def _for_kernel(x: Tensor, heads: int, kernel: Kernel) -> Tensor:
-    """Keys or values, repeated for each of the query `heads` if the kernel needs that."""
-    if not isinstance(kernel, FusedOnCard):
+    """Returns keys or values, repeated for each of the query `heads` if the kernel needs that."""
+    if not isinstance(kernel, FusedOnGpu):
         return x
     return x[:, :, None].expand(-1, -1, heads // x.shape[1], -1).contiguous().flatten(1, 2)
 
@@ -95,7 +98,10 @@ class _MergedBlocks(torch.autograd.Function):
         (own, *others), d_out = ctx.kernels, d_out.contiguous()
 
         def gradients(kernel: Kernel) -> Sequence[Tensor]:
-            """One block's. Keys that were repeated for each head are freed before the next: they can be large."""
+            """Returns one block's gradients.
+
+            Keys that were repeated for each head are freed before the next: they can be large.
+            """
             rows, keys = kernel.call.block.queries, kernel.call.block.keys
             all_k, all_v = (_for_kernel(x[keys], q.shape[1], kernel) for x in (k, v))
             d_q, *d_kv = kernel.backward(d_out[rows], q[rows], all_k, all_v, out[rows], lse[rows])

@@ -19,7 +19,7 @@ from grpo_lite.model.spec import Attention
 aten = torch.ops.aten
 
 TILE_ELEMENTS = 2**22  # scores that the tiled backend holds at once
-WORKSPACE_ELEMENTS = 2**24  # see `FusedOnCard.backward`
+WORKSPACE_ELEMENTS = 2**24  # see `FusedOnGpu.backward`
 
 
 class Segments:
@@ -40,12 +40,12 @@ class Segments:
 
     @functools.cached_property
     def segment(self) -> Tensor:
-        """Of each token."""
+        """The segment that each token is in."""
         return self._tensor([at for at, part in enumerate(self.slices) for _ in range(part.start, part.stop)])
 
     @functools.cached_property
     def place(self) -> Tensor:
-        """Of each token, within its segment."""
+        """Each token's place within its segment."""
         return self._tensor([place for part in self.slices for place in range(part.stop - part.start)])
 
 
@@ -59,7 +59,7 @@ class Call:
     _runs: dict[int, list["Call"]] = field(default_factory=dict)
 
     def runs(self, limit: int) -> list["Call"]:
-        """Consecutive segments that take at most `limit` queries when each is padded to the longest, or one alone."""
+        """Splits into runs that take at most `limit` queries when padded to their longest segment, or hold only one."""
         if limit not in self._runs:
             starts, longest = [0], 0
             for at, part in enumerate(self.queries.slices):
@@ -81,7 +81,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class FusedOnCard:
+class FusedOnGpu:
     """torch's memory-efficient kernel, since flash needs sm_80, over all segments in one launch.
 
     Only the ATen operators return the log-sum-exp. They take no softcap or window, and want a key head per query head.
@@ -107,9 +107,7 @@ class FusedOnCard:
         for run in self.call.runs(max(len(q), WORKSPACE_ELEMENTS // (q.shape[1] * q.shape[2]))):
             rows, keys = run.block.queries, run.block.keys
             inputs = d_out[rows], q[rows], k[keys], v[keys], out[rows], lse[rows]
-            parts = [
-                (*so_far, grad) for so_far, grad in zip(parts, FusedOnCard(run, self.attention)._backward(*inputs))
-            ]
+            parts = [(*so_far, grad) for so_far, grad in zip(parts, FusedOnGpu(run, self.attention)._backward(*inputs))]
         if len(parts[0]) == 1:
             return [whole for (whole,) in parts]
         return [torch.cat(parts.pop(0)) for _ in range(3)]  # each is freed as soon as it is joined
@@ -228,8 +226,8 @@ def _by_key_head(x: Tensor, k: Tensor) -> Tensor:
     return x.float().unflatten(1, (k.shape[1], -1))
 
 
-Kernel = FusedOnCard | FusedOnCpu | Tiled
+Kernel = FusedOnGpu | FusedOnCpu | Tiled
 
 
 def fused_kernel(device: torch.device) -> type[Kernel]:
-    return FusedOnCpu if device.type == "cpu" else FusedOnCard
+    return FusedOnCpu if device.type == "cpu" else FusedOnGpu

@@ -1,4 +1,4 @@
-"""What is particular to a family of models. Any other trains too, through its stock layers."""
+"""What is particular to a family of models. Any other trains too, through its transformers' modules."""
 
 import inspect
 import sys
@@ -9,7 +9,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Parts:
-    """Where a family's stock layers keep what `own_layers.py` needs. The defaults are Llama's."""
+    """Where a family's transformers' modules keep what `fused_decoder.py` needs. The defaults are Llama's."""
 
     mixer_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
@@ -25,7 +25,7 @@ class Parts:
 
 
 # By the `model_type` of the text model.
-OWN_LAYERS = {
+FUSED_FAMILIES = {
     **dict.fromkeys(("llama", "mistral", "ministral3", "qwen2", "smollm3"), Parts()),
     "qwen3": Parts(head_norms=("q_norm", "k_norm")),
     "phi3": Parts(qkv=("qkv_proj",), gate_up=("mlp.gate_up_proj",)),
@@ -56,17 +56,17 @@ _OTHERS_KERNELS = (
 )
 
 
-def has_own_layers(config: Any) -> bool:
-    return config.model_type in OWN_LAYERS and getattr(config, "hidden_act", "silu") == "silu"
+def has_fused_decoder(config: Any) -> bool:
+    return config.model_type in FUSED_FAMILIES and getattr(config, "hidden_act", "silu") == "silu"
 
 
 def caveats(family: str, float16: bool, nf4: bool) -> list[str]:
-    """What a user should know before the run."""
+    """Returns what a user should know before the run."""
     found = []
     if float16 and family.startswith(OVERFLOWS_IN_FLOAT16):
         found.append(
             f"{family} models are reported to overflow in float16. A run stops if that happens, before the weights "
-            "are harmed. Set runtime.dtype=bfloat16 on a card that has it (RTX 30 or newer), otherwise float32."
+            "are harmed. Set runtime.dtype=bfloat16 on a GPU that has it (RTX 30 or newer), otherwise float32."
         )
     if nf4 and family.startswith(SUFFERS_IN_4_BITS):
         found.append(

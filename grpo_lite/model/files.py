@@ -19,7 +19,7 @@ from grpo_lite.model.wrappers import in_tower, is_wrapper, renamed, text_config
 
 
 def placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
-    """It takes no memory, and whatever uses it by mistake comes out as NaN."""
+    """Returns a tensor that takes no memory. Whatever uses it by mistake comes out as NaN."""
     return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
 
 
@@ -38,7 +38,7 @@ def is_unread(model: Any) -> bool:
 
 
 def read_model(name: str, revision: str | None) -> Any:
-    """The stock text model on the host, in the dtype it was saved in. Get each parameter through `values_of`.
+    """Returns the stock text model on the host, in the dtype it was saved in. Get each parameter through `values_of`.
 
     If its files hold its tensors under their own names, none has been read yet. Otherwise transformers has converted
     them, and maps the files or, on Windows, holds them in memory.

@@ -61,7 +61,7 @@ class Forks:
         return out, rows[last] if final_states else None
 
     def _earlier_rows(self, reach: int) -> tuple[Tensor, Tensor]:
-        """Among the given tails and the tokens: the rows before each token [reach,N], and each segment's tail."""
+        """Returns indices into the tails and tokens: the rows before each token [reach,N] and each segment's tail."""
         if reach not in self._indices:
             offset = self.given * reach
             ends = np.cumsum([*[reach] * self.given, *self.lengths]) - 1  # each state's last row

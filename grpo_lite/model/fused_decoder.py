@@ -1,7 +1,7 @@
-"""The decoder written out, on the model's own weights, with far fewer operators than the stock layers.
+"""The decoder written out, on the model's own weights, with far fewer operators than transformers' modules.
 
 This is the trainer's pass, which keeps two of the MLP's four wide tensors; `rollout/layers.py` is the sampler's.
-It serves the families in `families.OWN_LAYERS`. Others run their stock layers.
+It serves the families in `families.FUSED_FAMILIES`. Others run their transformers' modules.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from torch.nn.functional import silu
 
 from grpo_lite.base.choices import UpdatePlan
 from grpo_lite.model.attention import Attender
-from grpo_lite.model.families import OWN_LAYERS, Parts
+from grpo_lite.model.families import FUSED_FAMILIES, Parts
 from grpo_lite.model.forks import History
 from grpo_lite.model.linear import AdaptedLinear, adapter_gradients
 from grpo_lite.model.mixers import Angles, Context, Mixer, Norm, SelfAttention, read_mixer
@@ -22,11 +22,11 @@ from grpo_lite.model.spec import ModelSpec
 
 
 def gate_and_up(projected: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Phi has one linear layer for both."""
+    """Splits the projection into gate and up. Phi has one linear layer for both."""
     return projected if len(projected) == 2 else projected[0].chunk(2, dim=1)
 
 
-class Layer:
+class FusedLayer:
     def __init__(self, stock: Any, parts: Parts, mixer: Mixer) -> None:
         self.mixer = mixer
         self.gate_up: tuple[AdaptedLinear, ...] = tuple(map(stock.get_submodule, parts.gate_up))
@@ -81,7 +81,7 @@ class _InChunks(torch.autograd.Function):
     """A recomputed layer whose MLP takes the tokens a chunk at a time, in both passes. It keeps only its input."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, layer: Layer, plan: UpdatePlan, context: Context) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, layer: FusedLayer, plan: UpdatePlan, context: Context) -> Tensor:
         ctx.layer, ctx.plan, ctx.context = layer, plan, context
         ctx.save_for_backward(hidden)
         out = layer.mixer_half(hidden, context)
@@ -104,18 +104,20 @@ class _InChunks(torch.autograd.Function):
         return hidden.grad, None, None, None
 
 
-class OwnLayers:
+class FusedDecoder:
     def __init__(self, model: Any, spec: ModelSpec) -> None:
-        self.stock, parts = model.base_model, OWN_LAYERS[spec.family]
+        self.stock, parts = model.base_model, FUSED_FAMILIES[spec.family]
         self.layers = [
-            Layer(stock, parts, read_mixer(stock, parts, at, spec.layers[at].mixer))
+            FusedLayer(stock, parts, read_mixer(stock, parts, at, spec.layers[at].mixer))
             for at, stock in enumerate(self.stock.layers)
         ]
         self.final_norm = Norm.of(getattr(self.stock, parts.final_norm), parts.zero_centred_norms)
         self.rope = model.config.rope_parameters
 
     def angles(self, positions: Tensor, dtype: torch.dtype) -> Angles:
-        """Not through the stock module: for Phi it reads the largest position back, which no CUDA graph can."""
+        """Computes RoPE's angles. transformers' module reads the largest position back for Phi, which no CUDA graph
+        can.
+        """
         rotary = self.stock.rotary_emb
         turns = positions[:, None, None] * rotary.original_inv_freq.float()
         cos, sin = turns.cos() * rotary.attention_scaling, turns.sin() * rotary.attention_scaling
@@ -135,7 +137,10 @@ class OwnLayers:
     def in_chunks(
         self, ids: Tensor, positions: Tensor, attender: Attender, history: History | None, plan: UpdatePlan
     ) -> Tensor:
-        """For sequences so long that the MLP's wide tensors would not fit. Every layer is recomputed."""
+        """Runs the decoder with the MLP in chunks, for sequences whose wide tensors would not fit.
+
+        Every layer is recomputed.
+        """
         hidden = self.stock.embed_tokens(ids).requires_grad_(torch.is_grad_enabled())
         context = Context(self.angles(positions, hidden.dtype), attender, history)
         with offloading(plan.host_activations):

@@ -26,7 +26,7 @@ class Head:
         return cls(layer.weight, getattr(layer, "bias", None), scale, softcap)
 
     def finish(self, product: Tensor) -> Tensor:
-        """Scale, then cap; in place."""
+        """Scales and then caps the logits, in place."""
         if self.scale != 1.0:
             product.mul_(self.scale)
         return product.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else product
@@ -57,7 +57,7 @@ class Head:
 
 @torch.no_grad()
 def find_head(model: Any, ids: Tensor) -> Head | None:
-    """The head that reproduces the model's own logits, or None if it does more than scale and cap them.
+    """Returns the head that reproduces the model's own logits, or None if it does more than scale and cap them.
 
     The config only offers candidates: `logits_scaling` divides in Granite and multiplies elsewhere.
     To tell them apart, the projection's output is swapped for a ramp that reaches past any cap.

@@ -22,7 +22,7 @@ def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def as_in_int8(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """The values that `weight` has once it is stored in 8 bits."""
+    """Returns the values that `weight` has once it is stored in 8 bits."""
     out = torch.empty_like(weight, dtype=dtype)
     for rows, target in zip(weight.split(ROWS), out.split(ROWS)):
         codes, scales = quantize_rows(rows)

@@ -25,7 +25,7 @@ Pair = tuple[Tensor, Tensor]  # A[rank, in] and B[out, rank]
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Any]:
-    """NF4 with double quantisation: the same bytes that transformers' `BitsAndBytesConfig` produces."""
+    """Quantises to NF4 with double quantisation: the same bytes that transformers' `BitsAndBytesConfig` produces."""
     from bitsandbytes.functional import quantize_4bit
 
     return quantize_4bit(weight.contiguous(), blocksize=64, compress_statistics=True, quant_type="nf4")
@@ -40,7 +40,7 @@ class AdaptedLinear(nn.Module):
         self.scale = 1.0
         self.pair: Pair | None = None  # in fp32
         self.cast_pair: Pair | None = None  # the same in `dtype`, during `Adapter.cast_once`
-        self.stand_in: Callable[[Tensor], Tensor] | None = None  # how stock layers reach the sampler's weights
+        self.stand_in: Callable[[Tensor], Tensor] | None = None  # how transformers' modules reach the sampler's weights
         self.widened = False  # see `in_float32`
         if quant_state:
             import bitsandbytes
@@ -48,7 +48,7 @@ class AdaptedLinear(nn.Module):
             self.bnb = bitsandbytes
 
     def base_weight(self) -> Tensor:
-        """[out, in]. Not to be written to: without quantisation this is the frozen weight itself."""
+        """Returns the weight [out, in]. Do not write to it: without quantisation it is the frozen weight itself."""
         if self.quant_state is None:
             return self.stored.to(self.dtype)
         return self.bnb.functional.dequantize_4bit(self.stored, self.quant_state).to(self.dtype)
@@ -75,13 +75,18 @@ class AdaptedLinear(nn.Module):
             yield rows, codes[start // 2 : -(-stop // 2)], part
 
     def _runs_of_rows(self, elements: int, multiple: int) -> list[slice]:
-        """Of even size. A `multiple` of the quantisation's block makes each begin with a block."""
+        """Splits the rows into runs of even size.
+
+        A `multiple` of the quantisation's block makes each begin with a block.
+        """
         count = -(-self.out_features * self.in_features // elements)
         step = -(-self.out_features // (count * multiple)) * multiple
         return [slice(at, min(at + step, self.out_features)) for at in range(0, self.out_features, step)]
 
     def base_parts(self) -> Iterator[tuple[slice, Tensor]]:
-        """`base_weight`, some rows at a time if it is large: dequantised whole, one layer of a 7B model is 130 MB."""
+        """Yields `base_weight`, some rows at a time if it is large: dequantised whole, one layer of a 7B model is 130
+        MB.
+        """
         if self.widened:
             yield from self.unrounded_chunks()
         elif self.quant_state is None:
@@ -101,7 +106,7 @@ class AdaptedLinear(nn.Module):
             self.dtype, self.widened = dtype, False
 
     def unrounded_chunks(self) -> Iterator[tuple[slice, Tensor]]:
-        """The base weight in new fp32 memory, some rows at a time. From NF4, these have never been rounded."""
+        """Yields the base weight in new fp32 memory, some rows at a time. From NF4, these have never been rounded."""
         if self.quant_state is None:
             for rows in self._runs_of_rows(CHUNK_ELEMENTS, 1):
                 yield rows, self.stored[rows].to(torch.float32, copy=True)
@@ -134,7 +139,7 @@ class AdaptedLinear(nn.Module):
         return out if self.bias is None else out.add_(self.bias), low
 
     def product_back(self, d_out: Tensor, pair: Pair | None = None, d_low: Tensor | None = None) -> Tensor:
-        """The gradient at the input. With a `pair`, `d_low` is the one at its low-rank activation."""
+        """Returns the gradient at the input. With a `pair`, `d_low` is the one at its low-rank activation."""
         d_x = d_out.new_empty((len(d_out), self.in_features))
         for rows, weight in self.base_parts():
             d_x.addmm_(d_out[:, rows], weight, beta=int(rows.start > 0))
@@ -155,14 +160,14 @@ class AdaptedLinear(nn.Module):
 
 
 def scaled_product(x: Tensor, y: Tensor, scale: float) -> Tensor:
-    """`scale * x @ y` in one kernel."""
+    """Computes `scale * x @ y` in one kernel."""
     return x.new_empty((len(x), y.shape[1])).addmm_(x, y, beta=0, alpha=scale)
 
 
 def adapter_gradients(
     d_out: Tensor, x: Tensor, low: Tensor, layer: AdaptedLinear, for_input: bool = True
 ) -> tuple[Tensor | None, Tensor, Tensor]:
-    """At the input, at A and at B, given what `product` returned. The last two are summed in fp32."""
+    """Returns the gradients at the input, at A and at B. The last two are summed in fp32."""
     a, b = layer.pair_in_dtype()
     d_low = scaled_product(d_out, b, layer.scale)
     d_x = layer.product_back(d_out, (a, b), d_low) if for_input else None

@@ -62,7 +62,7 @@ class SelfAttention:
             self.head_norms = HeadNorms(query.weight, key.weight, query.epsilon)
 
     def heads(self, projected: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """q, k and v, and the output's gate if there is one: [N, heads, D] each."""
+        """Returns q, k and v, and the output's gate if there is one: [N, heads, D] each."""
         sizes = self.attention
         if len(projected) == 1:
             projected = projected[0].split(

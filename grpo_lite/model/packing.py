@@ -45,7 +45,7 @@ class Packed:
 
 
 def bounds(lengths: Iterable[int], start: int = 0) -> list[int]:
-    """Of consecutive segments, leaving out the empty ones."""
+    """Returns the bounds of consecutive segments, leaving out the empty ones."""
     return list(itertools.accumulate((length for length in lengths if length), initial=start))
 
 
@@ -55,13 +55,13 @@ def common_prefix(sequences: Sequence[Tokens]) -> list[int]:
 
 
 def packed_prefix(prompts: Sequence[Tokens]) -> list[int]:
-    """What `pack_groups` computes once for all of `prompts`."""
+    """Returns what `pack_groups` computes once for all of `prompts`."""
     prefix = common_prefix([prompt[:-1] for prompt in prompts])
     return prefix if len(prefix) >= MIN_PREFIX else []
 
 
 def pack_groups(groups: Sequence[tuple[Tokens, Sequence[Tokens]]]) -> Packed:
-    """The common prefix, then the rest of each prompt, then all completions: three attention calls at most.
+    """Lays out the common prefix, then the rest of each prompt, then all completions: three attention calls at most.
 
     A prompt's last token opens each of its completions, so that a completion has one hidden state per
     token: the state that predicts it.

@@ -15,7 +15,7 @@ from grpo_lite.base.hardware import Hardware
 from grpo_lite.model import attention
 from grpo_lite.model.adapter import Adapter, LoraSpec
 from grpo_lite.model.forks import Forks, History
-from grpo_lite.model.fused_decoder import OwnLayers
+from grpo_lite.model.fused_decoder import FusedDecoder
 from grpo_lite.model.head import Head
 from grpo_lite.model.packing import Tokens, pack_groups
 from grpo_lite.model.paths import Paths
@@ -35,22 +35,25 @@ class Policy:
     hardware: Hardware
     head: Head | None  # None: only the model itself can make its logits
     paths: Paths
-    stock_attention: str  # transformers' name for the attention that the plain path uses
+    stock_attention: str  # transformers' name for the attention that the unbatched fallback uses
 
     def taking(self, **paths: Any) -> "Policy":
-        """The same weights on other paths."""
+        """Returns the same weights on other paths."""
         return dataclasses.replace(self, paths=dataclasses.replace(self.paths, **paths))
 
     @functools.cached_property
     @torch.inference_mode(False)  # the sampler may be the first to ask, and the trainer uses the same tensors
-    def own(self) -> OwnLayers | None:
-        return OwnLayers(self.model, self.spec) if self.paths.own_layers else None
+    def fused(self) -> FusedDecoder | None:
+        return FusedDecoder(self.model, self.spec) if self.paths.fused_decoder else None
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.tensor(values, dtype=dtype).to(self.hardware.device)
 
     def stock_model(self, attention_name: str | None = None) -> Any:
-        """The model, set to its own attention or to ours. That holds through the backward pass, which recomputes."""
+        """Returns the model, set to its own attention or to ours.
+
+        That holds through the backward pass, which recomputes.
+        """
         self.model.config.get_text_config()._attn_implementation = attention_name or self.stock_attention
         return self.model
 
@@ -58,24 +61,24 @@ class Policy:
         self, ids: Tensor, positions: Tensor, attender: attention.Attender, history: History | None = None
     ) -> Tensor:
         """ids[N] -> final hidden states [N,H], with `attender` and `history` deciding what each token sees."""
-        if self.own:
-            return self.own(ids, positions, attender, history)
+        if self.fused:
+            return self.fused(ids, positions, attender, history)
         inputs = {"input_ids": ids[None], "position_ids": positions[None], "attender": attender}
         return self.stock_model(attention.NAME).base_model(**inputs, model_spec=self.spec, use_cache=False)[0][0]
 
     def logprobs(
         self, batch: Batch, temperature: float, plan: UpdatePlan, mask: Sequence[bool] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Log-prob and entropy at every completion token of `batch` in order, or at those in `mask`: [N] each."""
+        """Returns log-prob and entropy at every completion token of `batch`, or at those in `mask`: [N] each."""
         tokens = [token for _, completions in batch for completion in completions for token in completion]
         wanted = [at for at in range(len(tokens)) if mask is None or mask[at]]
-        layers = self.own.layers if self.own else find_layers(self.model)
+        layers = self.fused.layers if self.fused else find_layers(self.model)
         recomputed = layers[: plan.checkpointed_layers] if torch.is_grad_enabled() else []
         with recomputing(recomputed, plan.host_activations):
             states = (
                 self._shared_states(batch, wanted, plan)
                 if self.paths.shared_prompts
-                else self._plain_states(batch, wanted)
+                else self._unbatched_states(batch, wanted)
             )
         targets = self.tensor([tokens[at] for at in wanted])
         if self.head:
@@ -90,12 +93,15 @@ class Policy:
         if self.spec.recurrences:
             history = Forks(packed.lengths, packed.starts, 1, device, self.paths.delta_kernels)
         inputs = self.tensor(packed.ids), attender.positions, attender, history
-        hidden = self.own.in_chunks(*inputs, plan) if self.own and plan.mlp_chunk else self.hidden(*inputs)
+        hidden = self.fused.in_chunks(*inputs, plan) if self.fused and plan.mlp_chunk else self.hidden(*inputs)
         places = [place for completion in packed.completions for place in range(completion.start, completion.stop)]
         return hidden.index_select(0, self.tensor([places[at] for at in wanted]))
 
-    def _plain_states(self, batch: Batch, wanted: list[int]) -> Tensor:
-        """One sequence at a time, so that no padding or mask is needed. Hidden states, or logits without a head."""
+    def _unbatched_states(self, batch: Batch, wanted: list[int]) -> Tensor:
+        """Runs one sequence at a time, so that no mask is needed.
+
+        Returns hidden states, or logits if there is no head.
+        """
         module = self.stock_model().base_model if self.head else self.stock_model()
         states = [
             module(input_ids=self.tensor([[*prompt, *tokens[:-1]]]), use_cache=False)[0][0, len(prompt) - 1 :]
@@ -114,14 +120,14 @@ def assemble(
     host_embeddings: bool = False,
     int8_head: bool = False,
 ) -> Policy:
-    """A policy on every fast path that its spec and the hardware allow, with none of them checked."""
+    """Returns a policy on every fast path that its spec and the hardware allow, with none of them checked."""
     spec = read_spec(model)
     linears = place(model, hardware, nf4, int8_head, host_embeddings)
     adapter = Adapter(linears, match_targets(list(linears), lora.targets), lora, seed)
     may_use_fla = spec.has_delta_rule and hardware.cuda and hardware.backend == "triton" and has_fla()
     paths = Paths(
         shared_prompts=spec.not_shared is None,
-        own_layers=spec.not_shared is None and spec.own_layers,
+        fused_decoder=spec.not_shared is None and spec.fused_decoder,
         loss_kernels=hardware.backend,
         decode_kernels=hardware.backend,
         graphs=hardware.graphs,

@@ -56,7 +56,7 @@ def load_tokenizer(name: str, revision: str | None = None, setting: str = "model
 
 
 def stop_ids(name: str, revision: str | None, config: Any, tokenizer: Any) -> tuple[int, ...]:
-    """Every end token the model names anywhere. Nothing else is taken from its generation config."""
+    """Returns every end token the model names anywhere. Nothing else is taken from its generation config."""
     named = [getattr(source, "eos_token_id", None) for source in (tokenizer, config, config.get_text_config())]
     with contextlib.suppress(OSError):  # the file is optional
         named.append(_generation_eos(name, revision))
@@ -71,7 +71,7 @@ def _generation_eos(name: str, revision: str | None) -> Any:
 
 
 def resolved_revision(name: str, revision: str | None) -> str | None:
-    """The commit that a Hub model's cached config came from; None for a folder."""
+    """Returns the commit that a Hub model's cached config came from; None for a folder."""
     if os.path.isdir(name):
         return None
     cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
@@ -79,7 +79,7 @@ def resolved_revision(name: str, revision: str | None) -> str | None:
 
 
 def skeleton(config: Any) -> Any:
-    """The text model with its parameters on the meta device and its buffers real."""
+    """Returns the text model with its parameters on the meta device and its buffers real."""
     with init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(text_config(config))
     model.tie_weights()
@@ -89,7 +89,7 @@ def skeleton(config: Any) -> Any:
 
 
 def find_linears(model: Any) -> dict[str, nn.Module]:
-    """The linear layers of the text decoder by name, without the head."""
+    """Returns the linear layers of the text decoder by name, without the head."""
     inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
     return {
         name: module
@@ -100,7 +100,7 @@ def find_linears(model: Any) -> dict[str, nn.Module]:
 
 
 def left_unquantised(model: Any, linears: dict[str, nn.Module]) -> frozenset[str]:
-    """The layers that a checkpoint in 4 bits keeps in 16. Its makers found that 4 bits harm them."""
+    """Returns the layers that a checkpoint in 4 bits keeps in 16. Its makers found that 4 bits harm them."""
     stored = getattr(model.config, "quantization_config", None)
     if not stored:
         return frozenset()
@@ -109,19 +109,22 @@ def left_unquantised(model: Any, linears: dict[str, nn.Module]) -> frozenset[str
     skipped = (stored if isinstance(stored, dict) else stored.to_dict()).get("llm_int8_skip_modules")
 
     def spellings(name: str) -> list[str]:
-        """A wrapper's older files have the second."""
+        """Returns both spellings of a name. A wrapper's older files have the second."""
         return [wrapped_name(name), f"language_model.{name}"] if wrapper_of(model) else [name]
 
     return frozenset(name for name in linears if not all(should_convert_module(x, skipped) for x in spellings(name)))
 
 
 def per_layer_embeddings(model: Any) -> Any:
-    """Gemma's table with an input for every layer, if there is one. It can be larger than the rest of the model."""
+    """Returns Gemma's table with an input for every layer, if there is one.
+
+    It can be larger than the rest of the model.
+    """
     return getattr(model.get_decoder(), "embed_tokens_per_layer", None)
 
 
 def linear_shape(module: Any) -> tuple[int, int]:
-    """(outputs, inputs)."""
+    """Returns (outputs, inputs)."""
     if isinstance(module, Conv1D):
         return module.nf, module.nx
     return module.out_features, module.in_features
@@ -140,6 +143,6 @@ def match_targets(names: Sequence[str], targets: str | Sequence[str]) -> list[st
 
 
 def find_layers(model: Any) -> list[nn.Module]:
-    """The decoder's stack of blocks."""
+    """Returns the decoder's stack of blocks."""
     stacks = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
     return list(max(stacks, key=lambda stack: sum(1 for _ in stack.modules()), default=[]))

@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from grpo_kernels.delta_rule import CHUNK
 from grpo_lite.base.errors import InputError
-from grpo_lite.model.families import OWN_LAYERS, has_own_layers
+from grpo_lite.model.families import FUSED_FAMILIES, has_fused_decoder
 from grpo_lite.model.source import find_layers, find_linears, left_unquantised, linear_shape, per_layer_embeddings
 
 
@@ -46,7 +46,7 @@ class Recurrence:
         return self.heads * self.key_size * self.value_size
 
     def state_bytes(self, itemsize: int) -> int:
-        """The convolution's last inputs, and the delta rule's matrices, which are in fp32."""
+        """Returns the convolution's last inputs, and the delta rule's matrices, which are in fp32."""
         return (self.width - 1) * self.channels * itemsize + 4 * self.matrix_elements
 
 
@@ -72,7 +72,7 @@ class ModelSpec:
     untied_embeddings: int  # the part of `other` that can stay in host memory
     per_layer_embeddings: int  # the part of `other` that always does
     per_layer_inputs: int  # elements that they give for one token
-    own_layers: bool  # `own_layers.py` can stand in for its layers
+    fused_decoder: bool  # `fused_decoder.py` can stand in for its layers
     not_shared: str | None  # what rules out the shared-prompt path at any length
     rope_changes_at: int | None  # the length past which every position is encoded differently
 
@@ -90,7 +90,7 @@ class ModelSpec:
 
     @property
     def gated_attention(self) -> bool:
-        return self.own_layers and OWN_LAYERS[self.family].gated_attention
+        return self.fused_decoder and FUSED_FAMILIES[self.family].gated_attention
 
     @property
     def has_delta_rule(self) -> bool:
@@ -98,11 +98,11 @@ class ModelSpec:
 
     @property
     def padding(self) -> int:
-        """In an update, a sequence takes the memory of whole multiples of so many tokens."""
+        """In an update, a sequence takes the memory of a whole multiple of this many tokens."""
         return CHUNK if self.has_delta_rule else 1
 
     def sequence_bytes(self, itemsize: int) -> int:
-        """Of one sequence's recurrent state."""
+        """Returns the size of one sequence's recurrent state."""
         return sum(mixer.state_bytes(itemsize) for mixer in self.recurrences)
 
     @property
@@ -115,14 +115,14 @@ class ModelSpec:
         return mixer
 
     def why_not_shared(self, longest: int) -> str | None:
-        """What rules out the shared-prompt path for sequences of up to `longest` tokens."""
+        """Returns what rules out the shared-prompt path for sequences of up to `longest` tokens."""
         if self.rope_changes_at and longest > self.rope_changes_at:
             return "its position encoding changes with the length of the batch"
         return self.not_shared
 
 
 def read_spec(model: Any) -> ModelSpec:
-    """From a stock model, which needs no weights: see `source.skeleton`."""
+    """Reads the spec off transformers' model, which needs no weights: see `source.skeleton`."""
     config, linears, blocks = model.config.get_text_config(), find_linears(model), find_layers(model)
     if not linears or not blocks:
         raise InputError(f"model.name: a {config.model_type} model has no linear layers to put an adapter on.")
@@ -136,11 +136,13 @@ def read_spec(model: Any) -> ModelSpec:
         for at, (block, kind) in enumerate(zip(blocks, kinds))
     )
 
-    own_layers, not_shared = has_own_layers(model.config), None
+    fused_decoder, not_shared = has_fused_decoder(model.config), None
     other_kinds = set(kinds) - {None, "full_attention", "sliding_attention"}
-    if other_kinds and not (own_layers and OWN_LAYERS[config.model_type].recurrent and other_kinds != set(kinds)):
+    if other_kinds and not (
+        fused_decoder and FUSED_FAMILIES[config.model_type].recurrent and other_kinds != set(kinds)
+    ):
         not_shared = f"it has {', '.join(sorted(other_kinds))} layers"
-    if not (own_layers or model.is_backend_compatible()):
+    if not (fused_decoder or model.is_backend_compatible()):
         not_shared = "its attention cannot be replaced"
     rope = getattr(config, "rope_parameters", None) or {}
     embeddings, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
@@ -157,7 +159,7 @@ def read_spec(model: Any) -> ModelSpec:
         untied_embeddings=0 if embeddings is head else embeddings.numel(),
         per_layer_embeddings=per_layer.weight.numel() if per_layer else 0,
         per_layer_inputs=per_layer.embedding_dim if per_layer else 0,
-        own_layers=own_layers,
+        fused_decoder=fused_decoder,
         not_shared=not_shared,
         rope_changes_at=rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None,
     )

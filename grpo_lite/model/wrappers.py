@@ -24,7 +24,7 @@ def is_wrapper(config: Any) -> bool:
 
 
 def checkpoint_class(config: Any) -> Any:
-    """What loads the class that the checkpoint names."""
+    """Returns what loads the class that the checkpoint names."""
     named = (config.architectures or [""])[0]
     if is_wrapper(config) or (named.endswith("ForConditionalGeneration") and hasattr(config, "vision_config")):
         return AutoModelForImageTextToText
@@ -32,7 +32,7 @@ def checkpoint_class(config: Any) -> Any:
 
 
 def text_config(config: Any) -> Any:
-    """For a model of the text alone, with what only the wrapper's config says."""
+    """Returns a config for the text model alone, with what only the wrapper's config says."""
     if not is_wrapper(config):
         return config
     text = copy.deepcopy(config.get_text_config())
@@ -43,12 +43,14 @@ def text_config(config: Any) -> Any:
 
 
 def wrapper_of(model: Any) -> Any:
-    """The config of the checkpoint that this text model was taken out of, if any."""
+    """Returns the config of the checkpoint that this text model was taken out of, if any."""
     return getattr(model, "wrapper_config", None)
 
 
 def bare_name(name: str) -> str:
-    """`layers.0.mlp`, whether a text model, a wrapper or a wrapper's older files call it something longer."""
+    """Returns a name such as `layers.0.mlp`, whether a text model, a wrapper or a wrapper's older files call it
+    something longer.
+    """
     return _WAY_IN.sub("", name)
 
 
@@ -57,18 +59,18 @@ def in_tower(name: str) -> bool:
 
 
 def renamed(tensors: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:
-    """Each under that one of `names` that stands for the same thing, where there is one."""
+    """Renames each tensor to the one of `names` that stands for the same thing, where there is one."""
     ours = {bare_name(name): name for name in names}
     return {ours.get(bare_name(name), name): tensor for name, tensor in tensors.items()}
 
 
 def wrapped_name(name: str) -> str:
-    """Of something in the text decoder."""
+    """Returns the name that a part of the text decoder has within its wrapper."""
     return f"model.language_model.{bare_name(name)}"
 
 
 def in_wrapper(model: Any) -> Any:
-    """A text model within its checkpoint's class, whose towers have no weights."""
+    """Returns a text model within its checkpoint's class, whose towers have no weights."""
     if not (config := wrapper_of(model)):
         return model
     with init_empty_weights(include_buffers=False):

@@ -1,6 +1,6 @@
 """Rough seconds for each phase of a step, by which the planner ranks its candidates.
 
-Only the order matters. The speeds are guesses at a mid-range card and a small CPU, not measurements.
+Only the order matters. The speeds are guesses at a mid-range GPU and a small CPU, not measurements.
 """
 
 import math
@@ -15,13 +15,13 @@ class Speeds:
     bandwidth: float  # bytes a second
     flops: float
     launch: float  # seconds for one operator from Python
-    nf4_step: float  # what a decode step costs from NF4, relative to one from dense copies
+    nf4_step: float  # what a decode step costs from NF4, relative to one from dequantised weights
     cache_friendly_tokens: int  # a micro-batch of this size would take twice as long per token
 
 
-CARD = Speeds(300e9, 20e12, 12e-6, nf4_step=1.15, cache_friendly_tokens=1_000_000)
+GPU = Speeds(300e9, 20e12, 12e-6, nf4_step=1.15, cache_friendly_tokens=1_000_000)
 CPU = Speeds(15e9, 150e9, 10e-6, nf4_step=2.5, cache_friendly_tokens=40_000)
-LINK = 6e9  # bytes a second between a card and the host
+LINK = 6e9  # bytes a second between a GPU and the host
 HOST_BANDWIDTH = 10e9
 SYNC = 150e-6  # seconds
 CAPTURES = 7 * 0.05  # seconds for a rollout's graphs, one for each width from 32 rows down
@@ -32,11 +32,11 @@ DECODE_LAUNCHES, PREFILL_LAUNCHES, UPDATE_LAUNCHES = 30, 70, 65
 
 
 def _speeds(work: Workload) -> Speeds:
-    return CARD if work.card else CPU
+    return GPU if work.gpu else CPU
 
 
 def _dequantising(work: Workload) -> float:
-    """Every layer, once: written, then read."""
+    """Returns the seconds to dequantise every layer once: it is written, then read."""
     return 2 * work.linear_elements * work.itemsize / _speeds(work).bandwidth if work.nf4 else 0.0
 
 
@@ -52,13 +52,13 @@ def _tokens_held(
     if not work.paths.shared_prompts:
         return width * length
     prompt_bytes, completion_bytes = work.cache_bytes_of(prompt_length, math.ceil(length))
-    room = plan.slab_bytes - work.cache_bytes(0, 0)
+    room = plan.cache_bytes - work.cache_bytes(0, 0)
     rows = min(width, room / (prompt_bytes / min(group_size, width) + RUNNING_SHARE * completion_bytes))
     return (room - max(1, rows / group_size) * prompt_bytes) / completion_bytes * length
 
 
 def rollout_seconds(work: Workload, plan: RolloutPlan, prompts: int, group_size: int, host_embeddings: bool) -> float:
-    """Lengths are not known, so the mean of two cases: all at their limits, and all well under them."""
+    """Estimates the mean of two cases, since lengths are not known: all at their limits, and all well under them."""
     speeds, layers, completions = _speeds(work), len(work.spec.layers), prompts * group_size
     dense_step = work.linear_elements * work.itemsize / speeds.bandwidth
     stored_step = dense_step * (speeds.nf4_step if work.nf4 else 1.01) * (1.1 if plan.split_products else 1)
@@ -69,7 +69,7 @@ def rollout_seconds(work: Workload, plan: RolloutPlan, prompts: int, group_size:
         width = min(plan.width, completions)
         held = _tokens_held(work, plan, width, group_size, prompt_length, length)
         rows = min(width, max(1, held / (RUNNING_SHARE * length)))
-        spare = plan.slab_bytes - work.cache_bytes(plan.prompts, plan.width, math.ceil(length))
+        spare = plan.cache_bytes - work.cache_bytes(plan.prompts, plan.width, math.ceil(length))
         copied = min(max(spare / work.copy_bytes, 0), 1) if work.copy_bytes else 0
         waiting = 1 - rows / completions  # the chance that the longest completion starts only after another has ended
         steps = max(longest + waiting * length, completions * length / rows + waiting * (longest - length))

@@ -19,7 +19,7 @@ from grpo_lite.model.paths import Paths
 from grpo_lite.model.source import match_targets
 from grpo_lite.model.spec import Attention, Layer, ModelSpec, Recurrence
 from grpo_lite.planner import recurrent
-from grpo_lite.rollout.cache import PAGE, RESERVED_PAGES, Layout, layout_of, pages_for, trial_slab_bytes
+from grpo_lite.rollout.cache import PAGE, RESERVED_PAGES, PageLayout, layout_of, pages_for, trial_cache_bytes
 from grpo_lite.rollout.prefill import CONTEXT_PER_TOKEN
 from grpo_lite.rollout.states import SPARE_STATES
 from grpo_lite.rollout.weights import ALIGNMENT, FUSED_ROWS, merges_exactly
@@ -29,7 +29,7 @@ Parts = dict[str, int]
 FP32, INT64 = 4, 8
 NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # a code, an 8-bit scale per 64, and an fp32 scale per 256 of those
 SMALL_BUFFERS = 2**21  # of the sampler: joined biases, dither noise and the batches' inputs
-PROCESS_BYTES = int(1.5 * GB)  # in host memory, beside a card; a guess
+PROCESS_BYTES = int(1.5 * GB)  # in host memory, beside a GPU; a guess
 TRIAL_ROWS = 4  # that the start-up checks decode at once
 NF4_TABLES = 1200  # bytes per layer
 
@@ -44,7 +44,7 @@ class Workload:
     group_size: int
     prompt_tokens: int
     new_tokens: int
-    card: bool = True
+    gpu: bool = True
     graphs: bool = True
     reference_pass: bool = True
     reference_adapter: bool = False
@@ -59,8 +59,8 @@ class Workload:
     @functools.cached_property
     def paths(self) -> Paths:
         shared = self.spec.why_not_shared(self.prompt_tokens + self.new_tokens) is None
-        own_layers, graphs = shared and self.spec.own_layers, shared and self.card and self.graphs
-        return self.checked_paths or Paths(shared, own_layers, graphs=graphs)
+        fused_decoder, graphs = shared and self.spec.fused_decoder, shared and self.gpu and self.graphs
+        return self.checked_paths or Paths(shared, fused_decoder, graphs=graphs)
 
     @functools.cached_property
     def _targets(self) -> list[str]:
@@ -75,7 +75,7 @@ class Workload:
         return sum(self.spec.linear_sizes)
 
     def tokens_of(self, completions: int) -> int:
-        """In a micro-batch of so many, with their prompts."""
+        """Returns the tokens in a micro-batch of so many completions, with their prompts."""
         padding = self.spec.padding
         prompt, completion = (-(-tokens // padding) * padding for tokens in (self.prompt_tokens, self.new_tokens))
         return -(-completions // self.group_size) * prompt + completions * completion
@@ -85,7 +85,7 @@ class Workload:
         return list(dict.fromkeys(self.spec.layers))
 
     @functools.cached_property
-    def _layout(self) -> Layout:
+    def _layout(self) -> PageLayout:
         return layout_of(self.spec)
 
     @functools.cached_property
@@ -98,13 +98,16 @@ class Workload:
 
     @functools.cached_property
     def copy_bytes(self) -> int:
-        """Of dense copies of all the weights; 0 where there are none."""
-        if not (self.paths.dense_copies and merges_exactly(self.nf4, self.itemsize)):
+        """The size of all dequantised weights, or 0 where there are none."""
+        if not (self.paths.dequantised_weights and merges_exactly(self.nf4, self.itemsize)):
             return 0
         return (self.linear_elements + ALIGNMENT * len(self.spec.linears)) * self.itemsize
 
     def cache_bytes(self, prompts: int, completions: int, length: int | None = None) -> int:
-        """Of a slab that holds so many of each at their limit or `length`. The plain path keeps its cache elsewhere."""
+        """Returns the size of a KV cache for so many prompts and completions, at their limits or at `length`.
+
+        The unbatched fallback keeps its cache elsewhere.
+        """
         if not self.paths.shared_prompts:
             return 0
         prompt, completion = self.cache_bytes_of(self.prompt_tokens, length or self.new_tokens)
@@ -116,10 +119,10 @@ class Workload:
         return prompt_pages * self.page_bytes, self._layout.own_pages(length) * self.page_bytes
 
     def cache_tokens(self, plan: RolloutPlan) -> int:
-        """Completion tokens that the cache holds at once, beside the prompts that are running."""
+        """Returns completion tokens that the cache holds at once, beside the prompts that are running."""
         if not self.paths.shared_prompts:
             return plan.width * self.new_tokens
-        pages = (plan.slab_bytes - self.cache_bytes(plan.prompts, 0)) // self.page_bytes
+        pages = (plan.cache_bytes - self.cache_bytes(plan.prompts, 0)) // self.page_bytes
         tokens = pages * PAGE * pages_for(self.new_tokens) // self._layout.own_pages(self.new_tokens)
         return min(max(tokens, self.new_tokens), plan.width * self.new_tokens)
 
@@ -142,7 +145,7 @@ class Workload:
     def resident(self, host_embeddings: bool, host_optimizer: bool) -> Parts:
         spec, adapter = self.spec, self.lora_elements * FP32
         rest = spec.other - spec.vocabulary * spec.hidden - (spec.untied_embeddings if host_embeddings else 0)
-        rest -= spec.per_layer_embeddings if self.card else 0
+        rest -= spec.per_layer_embeddings if self.gpu else 0
         return {
             "linear layers": self.linear_bytes,
             "embeddings and head": self.head_bytes + rest * self.itemsize,
@@ -151,7 +154,7 @@ class Workload:
         }
 
     def host(self, choices: Choices) -> Parts:
-        """Beside a card, in the computer's own memory."""
+        """Returns what a run on a GPU takes of CPU RAM."""
         spec, adapter, update = self.spec, self.lora_elements * FP32, choices.update
         tokens = max(update.micro_batch_tokens, self.prompt_tokens + self.new_tokens)
         layer_input = math.ceil(tokens * spec.hidden * self.itemsize / BLOCK_BYTES) * BLOCK_BYTES
@@ -177,28 +180,33 @@ class Workload:
         return self.lora_elements * self.itemsize if self.itemsize < FP32 else 0
 
     def _dequantised(self, elements: int) -> int:
-        """So much of the largest layer, with all its scales in fp32."""
+        """Returns the bytes to dequantise so many elements of the largest layer, with all its scales in fp32."""
         largest = self._largest_linear
         return min(elements, largest) * self.itemsize + 2 * FP32 * largest // 64 if self.nf4 else 0
 
     @functools.cached_property
     def _one_weight(self) -> int:
-        """For the trainer's products. Parts are whole blocks of rows, so one may be a little over."""
+        """The bytes of a weight dequantised for the trainer.
+
+        Parts are whole blocks of rows, so one may be a little over.
+        """
         return self._dequantised(PART_ELEMENTS + 64 * max(inputs for _, inputs in self.spec.linears.values()))
 
     def _few_rows_weight(self, plan: RolloutPlan) -> int:
-        """For the sampler's: on some cards and on every CPU, bitsandbytes dequantises all that it is given."""
+        """Returns the same for the sampler: on some GPUs and on every CPU, bitsandbytes dequantises all that it is
+        given.
+        """
         return self._one_weight if plan.split_products else self._dequantised(self._largest_linear)
 
     def _head_slice(self, rows: int) -> int:
-        """Of an int8 head, dequantised, and its share of the logits. A CPU passes through fp32."""
+        """Returns the bytes of a dequantised slice of an int8 head, and of its logits. A CPU passes through fp32."""
         elements = min(SLICE_ELEMENTS, self.spec.vocabulary * self.spec.hidden)
         return elements * self.itemsize + rows * FP32 * (elements // self.spec.hidden) if self.int8_head else 0
 
     @property
     def _widened_operand(self) -> int:
         """A CPU has no product from 16 bits to fp32, and widens 2,048 rows of the larger operand."""
-        return 2048 * self.spec.hidden * FP32 if self.itemsize < FP32 and not self.card else 0
+        return 2048 * self.spec.hidden * FP32 if self.itemsize < FP32 and not self.gpu else 0
 
     @functools.cached_property
     def _attention_tiles(self) -> int:
@@ -217,13 +225,13 @@ class Workload:
         return layer.mixer if self.paths.shared_prompts and isinstance(layer.mixer, Recurrence) else None
 
     def _per_layer_inputs(self, tokens: int) -> int:
-        """While they are made: looked up, projected, and normed in fp32."""
+        """Returns the bytes of Gemma's per-layer inputs while they are looked up, projected, and normed in fp32."""
         return tokens * self.spec.per_layer_inputs * (4 * self.itemsize + 3 * FP32)
 
     def trial_plan(self, plan: RolloutPlan) -> RolloutPlan:
-        """For the start-up checks, whose own tensors take the room of a part of the slab."""
-        slab = min(plan.slab_bytes - self._trial_products, trial_slab_bytes(self.spec, self.itemsize))
-        return dataclasses.replace(plan, slab_bytes=max(slab, min(plan.slab_bytes, 2**24)))
+        """Returns the plan for the start-up checks, whose own tensors take a part of the KV cache's memory."""
+        memory = min(plan.cache_bytes - self._trial_products, trial_cache_bytes(self.spec, self.itemsize))
+        return dataclasses.replace(plan, cache_bytes=max(memory, min(plan.cache_bytes, 2**24)))
 
     @property
     def _trial_products(self) -> int:
@@ -231,14 +239,14 @@ class Workload:
         return max(products, (TRIAL_ROWS + SPARE_STATES + 1) * self.sequence_bytes)
 
     def loading(self, plan: RolloutPlan) -> Parts:
-        """A weight on its way to 4 bits; then the start-up checks, one after the other."""
+        """Returns what loading takes: a weight on its way to 4 bits, and then each start-up check in turn."""
         spec, b = self.spec, self.itemsize
         whole_weight = self._largest_linear * b + self._dequantised(self._largest_linear) // 2 + self._one_weight
         sampling = (
-            self.trial_plan(plan).slab_bytes + self._trial_products + max(self._merging, self._few_rows_weight(plan))
+            self.trial_plan(plan).cache_bytes + self._trial_products + max(self._merging, self._few_rows_weight(plan))
         )
         tokens = 40  # of the gradient's check, whose reference keeps the full logits
-        kept = tokens * sum(self._kept_by(layer, own_layers=False) for layer in spec.layers[len(spec.layers) // 2 :])
+        kept = tokens * sum(self._kept_by(layer, fused_decoder=False) for layer in spec.layers[len(spec.layers) // 2 :])
         logits = 2 * tokens * spec.vocabulary * (FP32 + b) + self._widened_operand + self._head_slice(tokens)
         gradient = kept + logits + self._one_weight + self.lora_elements * FP32
         gradient += self._per_layer_inputs(tokens)
@@ -248,13 +256,13 @@ class Workload:
 
     @property
     def _merging(self) -> int:
-        """Two chunks in fp32, and the layer's scales."""
+        """The bytes to merge the adapter into a weight: two chunks in fp32, and the layer's scales."""
         largest = self._largest_linear
         return 2 * FP32 * (min(largest, CHUNK_ELEMENTS) + largest // 64) if self.copy_bytes else 0
 
     def decoding(self, plan: RolloutPlan, group_size: int) -> Parts:
-        cache = min(plan.slab_bytes, self.cache_bytes(plan.prompts, plan.width))
-        copies = plan.slab_bytes - cache
+        cache = min(plan.cache_bytes, self.cache_bytes(plan.prompts, plan.width))
+        copies = plan.cache_bytes - cache
         if not self.paths.shared_prompts:
             tokens = self.prompt_tokens + self.new_tokens
             cache = plan.width * tokens * self.spec.state_per_token * self.itemsize
@@ -276,12 +284,12 @@ class Workload:
         }
 
     def kept_decoder(self, plan: RolloutPlan) -> int:
-        """All that a rollout holds but the space for prefill."""
+        """Returns all that a rollout holds but the space for prefill."""
         parts = self.decoding(plan, self.group_size)
         return sum(parts.values()) - parts["working space"] + self.step_space(plan, self.group_size)
 
     def step_space(self, plan: RolloutPlan, group_size: int) -> int:
-        """With PyTorch's kernels, which need more than Triton's."""
+        """Returns a decode step's working memory with PyTorch's kernels, which need more than Triton's."""
         rows, b = plan.width, self.itemsize
         prompt_span, own_span = pages_for(self.prompt_tokens - 1) * PAGE, pages_for(self.new_tokens) * PAGE
         if self.paths.graphs:
@@ -320,9 +328,9 @@ class Workload:
 
         def in_layer(layer: Layer) -> int:
             _, query, key = self._widths(layer)
-            wide_tensors = 3 if self.paths.own_layers else layer.mlp_saved
+            wide_tensors = 3 if self.paths.fused_decoder else layer.mlp_saved
             mlp = tokens * layer.mlp * wide_tensors * b + self._one_weight
-            keys = 2 * (context + tokens) * (key * (b + FP32 * bool(self._attention_tiles)) + query * b * self.card)
+            keys = 2 * (context + tokens) * (key * (b + FP32 * bool(self._attention_tiles)) + query * b * self.gpu)
             attention = keys + tokens * query * (2 * b + FP32) + self._attention_tiles
             if mixer := self._own_recurrence(layer):
                 sequences = min(plan.width if self.episodic else plan.prompts, tokens)
@@ -336,8 +344,8 @@ class Workload:
         slots = (2 + 2 * self._layout.tables) * INT64 * (context + tokens)
         return max(in_layers, self._per_layer_inputs(tokens) + self._one_weight) + slots
 
-    def _kept_by(self, layer: Layer, own_layers: bool) -> int:
-        """For the backward pass, per token."""
+    def _kept_by(self, layer: Layer, fused_decoder: bool) -> int:
+        """Returns the bytes that a layer keeps for the backward pass, per token."""
         heads, query, key = self._widths(layer)
         norms = FP32 * (layer.normed + 2)  # their inputs
         linear_inputs = 2 * self.spec.hidden + self.lora.rank * -(-len(self._targets) // len(self.spec.layers))
@@ -346,15 +354,15 @@ class Workload:
             attention = recurrent.kept_per_token(mixer, self.itemsize)
         elif self.spec.gated_attention:  # the gate, its sigmoid and the product
             attention += 3 * query * self.itemsize
-        if not own_layers and self.spec.family.startswith("gemma"):  # its norms keep a second fp32 tensor
+        if not fused_decoder and self.spec.family.startswith("gemma"):  # its norms keep a second fp32 tensor
             norms *= 2
-        mlp = layer.mlp * (2 if own_layers else layer.mlp_saved)
+        mlp = layer.mlp * (2 if fused_decoder else layer.mlp_saved)
         return norms + attention + self.itemsize * (linear_inputs + mlp)
 
     def updating(self, plan: UpdatePlan) -> Parts:
         spec, b = self.spec, self.itemsize
         tokens = max(plan.micro_batch_tokens, self.tokens_of(1))
-        per_layer = {layer: self._kept_by(layer, self.paths.own_layers) for layer in self._kinds_of_layer}
+        per_layer = {layer: self._kept_by(layer, self.paths.fused_decoder) for layer in self._kinds_of_layer}
         layer_input = 0 if plan.host_activations else spec.hidden * b
         kept = plan.checkpointed_layers * layer_input
         kept += sum(per_layer[layer] for layer in spec.layers[plan.checkpointed_layers :])
@@ -363,7 +371,7 @@ class Workload:
             _, query, _ = self._widths(layer)
             if mixer := self._own_recurrence(layer):
                 attention = recurrent.backward_space(mixer, tokens, b) + self._one_weight
-            elif self._attention_tiles or not self.card:
+            elif self._attention_tiles or not self.gpu:
                 attention = tokens * query * (2 * FP32 + 6 * b) + self._attention_tiles
             else:  # the output's gradient, keys and values for every head and their gradients, and two of the queries'
                 attention = tokens * query * 7 * b + FP32 * max(tokens * query, WORKSPACE_ELEMENTS)

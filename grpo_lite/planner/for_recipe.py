@@ -1,4 +1,4 @@
-"""The plan for a recipe on this machine, or on a card that this machine does not have."""
+"""The plan for a recipe on this machine, or on a GPU that this machine does not have."""
 
 import logging
 import math
@@ -31,7 +31,7 @@ def lora_spec(recipe: Recipe, model: ModelSpec) -> LoraSpec:
         spec = read_lora_spec(Path(recipe.model.adapter))
         if unknown := sorted(set(spec.targets) - set(map(bare_name, model.linears))):
             raise InputError(
-                f"model.adapter: it adapts {unknown[0]}, which is no linear layer of this "
+                f"model.adapter: it adapts {unknown[0]}, which is not a linear layer of this "
                 "model's decoder. Use the base "
                 "model that it was trained on; or merge it into that with PEFT, and give the result as model.name."
             )
@@ -58,7 +58,7 @@ def plan_recipe(recipe: Recipe, config: Any, hardware: Hardware, processes: int 
         group_size=recipe.rollout.group_size,
         prompt_tokens=prompt_tokens,
         new_tokens=new_tokens,
-        card=hardware.cuda,
+        gpu=hardware.cuda,
         graphs=recipe.runtime.cuda_graphs,
         int8_head=recipe.model.head == "int8",
         float16=hardware.dtype == torch.float16,

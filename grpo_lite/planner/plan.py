@@ -16,7 +16,7 @@ FRAGMENTATION = 0.05
 
 
 def room_in(budget: int, context: int) -> int:
-    """For tensors."""
+    """Returns the bytes that a budget leaves for tensors."""
     return int((budget - context - WORKSPACES) / (1 + FRAGMENTATION))
 
 
@@ -47,7 +47,7 @@ class Plan:
         return {phase: dict(parts) for phase, parts in phases.items()}
 
     def tensors(self, phase: str | None = None) -> int:
-        """Bytes before the allowance, in one phase or at the peak."""
+        """Returns bytes before the allowance, in one phase or at the peak."""
         return max(sum(parts.values()) for name, parts in self.phases.items() if phase in (None, name))
 
     @property
@@ -68,11 +68,11 @@ class Plan:
 
     @property
     def host_bytes(self) -> int:
-        return sum(self.work.host(self.choices).values()) if self.work.card else self.peak
+        return sum(self.work.host(self.choices).values()) if self.work.gpu else self.peak
 
     @property
     def cost(self) -> float:
-        """Of a step, in the rough seconds of `cost.py`."""
+        """The time of a step, in the rough seconds of `cost.py`."""
         work, chosen = self.work, self.choices
         rollout = cost.rollout_seconds(work, chosen.rollout, work.prompts, work.group_size, chosen.host_embeddings)
         optimizer = cost.host_optimizer_seconds(work) if chosen.host_optimizer else 0

@@ -11,7 +11,7 @@ def _values(mixer: Recurrence) -> int:
 
 
 def _projected(mixer: Recurrence) -> int:
-    """Elements per token."""
+    """Returns the elements per token of the mixer's projections."""
     return mixer.channels + _values(mixer) + 2 * mixer.heads if mixer.heads else 3 * mixer.channels
 
 

@@ -1,6 +1,6 @@
 """From a budget to the fastest plan that keeps to it.
 
-The candidates do not depend on the budget, except that a slab takes what is left. So more memory is never slower.
+The candidates do not depend on the budget, except that a KV cache takes what is left. So more memory is never slower.
 """
 
 import bisect
@@ -27,11 +27,14 @@ MAX_MICRO_BATCH = 16_384
 
 
 def make_plan(work: Workload, budget: int, context: int = ASSUMED_CONTEXT, host_embeddings: bool | None = None) -> Plan:
-    """If none fits, the smallest. `host_embeddings` is given once the weights have been placed."""
+    """Returns the fastest plan that fits, or else the smallest.
+
+    `host_embeddings` is given once the weights are placed.
+    """
     plans = [
         Plan(work, choices, budget, context)
         for embeddings in (_embedding_places(work) if host_embeddings is None else [host_embeddings])
-        for optimizer in ((False, True) if work.card else (False,))
+        for optimizer in ((False, True) if work.gpu else (False,))
         for choices in _choices(work, room_in(budget, context), embeddings, optimizer)
     ]
     best = _best(plans, lambda plan: plan.peak, budget, lambda plan: plan.cost)
@@ -48,15 +51,18 @@ def _best(candidates: Sequence[T], size: Callable[[T], int], room: int, seconds:
 
 
 def _embedding_places(work: Workload) -> list[bool]:
-    """True is the host. Beside an int8 head they are always there, unrounded, so that no plan changes the policy."""
-    if not (work.card and work.spec.untied_embeddings):
+    """Returns where the input embeddings may lie.
+
+    True is the host. Beside an int8 head they are always there, unrounded, so that no plan changes the policy.
+    """
+    if not (work.gpu and work.spec.untied_embeddings):
         return [False]
     return [True] if work.int8_head else [False, True]
 
 
 def _choices(work: Workload, room: int, host_embeddings: bool, host_optimizer: bool) -> Iterator[Choices]:
     room -= sum(work.resident(host_embeddings, host_optimizer).values())
-    least = _smallest_slab(work, 1, 1, 1, PREFILL_TOKENS[0], split=True)  # stands in for evaluation's
+    least = _smallest_cache(work, 1, 1, 1, PREFILL_TOKENS[0], split=True)  # stands in for evaluation's
 
     def choices(rollout: RolloutPlan, update_room: int) -> Choices:
         return Choices(rollout, least, _update(work, update_room), host_embeddings, host_optimizer)
@@ -64,13 +70,15 @@ def _choices(work: Workload, room: int, host_embeddings: bool, host_optimizer: b
     yield choices(_rollout(work, work.prompts, work.group_size, room, host_embeddings), room)
     if work.paths.graphs:
         whole = _rollout(work, work.prompts, work.group_size, 2**50, host_embeddings)
-        for slab_bytes in {whole.slab_bytes, whole.slab_bytes - work.copy_bytes}:
-            kept = dataclasses.replace(whole, slab_bytes=slab_bytes, keep=True)
+        for cache_bytes in {whole.cache_bytes, whole.cache_bytes - work.copy_bytes}:
+            kept = dataclasses.replace(whole, cache_bytes=cache_bytes, keep=True)
             if (spare := room - work.kept_decoder(kept)) > 0:
                 yield choices(kept, spare)
 
 
-def _smallest_slab(work: Workload, prompts: int, group_size: int, width: int, prefill: int, split: bool) -> RolloutPlan:
+def _smallest_cache(
+    work: Workload, prompts: int, group_size: int, width: int, prefill: int, split: bool
+) -> RolloutPlan:
     # Twice the prompts that fill the width: groups down to their last completion should not block new ones.
     running = min(prompts, width, 2 * math.ceil(width / group_size) + 1)
     split = split and work.nf4 and max(work.spec.linear_sizes) > PART_ELEMENTS
@@ -85,16 +93,16 @@ def _rollout(work: Workload, prompts: int, group_size: int, room: int, host_embe
     widths = [*(width for width in WIDTHS if width < most), most]
     shapes = itertools.product(widths, PREFILL_TOKENS, (False, True))
     candidates = []
-    for plan in dict.fromkeys(_smallest_slab(work, prompts, group_size, *shape) for shape in shapes):
+    for plan in dict.fromkeys(_smallest_cache(work, prompts, group_size, *shape) for shape in shapes):
         useful = work.cache_bytes(plan.prompts, plan.width) + work.copy_bytes
         candidates.append(
-            dataclasses.replace(plan, slab_bytes=min(plan.slab_bytes + max(0, room - size(plan)), useful))
+            dataclasses.replace(plan, cache_bytes=min(plan.cache_bytes + max(0, room - size(plan)), useful))
         )
     return _best(candidates, size, room, lambda plan: rollout_seconds(work, plan, prompts, group_size, host_embeddings))
 
 
 def _micro_batch_sizes(work: Workload) -> list[int]:
-    """In tokens: even parts of a group, and even parts of the step in whole groups."""
+    """Returns the sizes to try, in tokens: even parts of a group, and even parts of the step in whole groups."""
     if not work.paths.shared_prompts:
         return [work.tokens_of(1)]
     parts = {math.ceil(work.group_size / count) for count in range(1, work.group_size + 1)}
@@ -109,13 +117,13 @@ def _update(work: Workload, room: int) -> UpdatePlan:
         return sum(work.updating(plan).values())
 
     candidates = []
-    for tokens, head_chunk, on_host in itertools.product(_micro_batch_sizes(work), HEAD_CHUNKS, {False, work.card}):
+    for tokens, head_chunk, on_host in itertools.product(_micro_batch_sizes(work), HEAD_CHUNKS, {False, work.gpu}):
         plans = [UpdatePlan(tokens, head_chunk, count, on_host) for count in range(layers + 1)]
         fewest = bisect.bisect_left(plans, True, hi=layers, key=lambda plan: size(plan) <= room)
         candidates.append(plans[fewest])
         if size(plans[fewest]) <= room:
             continue
         candidates.append(plans[-2])  # may be the smaller: its last layer is kept, but needs no recomputing
-        if work.paths.own_layers:
+        if work.paths.fused_decoder:
             candidates += [dataclasses.replace(plans[-1], mlp_chunk=chunk) for chunk in MLP_CHUNKS if chunk < tokens]
     return _best(candidates, size, room, lambda plan: update_seconds(work, plan))

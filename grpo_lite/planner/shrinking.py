@@ -7,10 +7,13 @@ from grpo_lite.base.choices import GB, RolloutPlan, UpdatePlan
 
 
 def smaller_rollout(plan: RolloutPlan) -> RolloutPlan | None:
-    """A slab of 0 bytes means the least that works: one completion at the cap."""
-    if plan.slab_bytes:  # by parts, since the overrun is usually small
-        slab = max(0, plan.slab_bytes - max(GB // 16, plan.slab_bytes // 4))
-        return dataclasses.replace(plan, slab_bytes=slab, keep=False)
+    """Returns the next smaller plan, or None if there is none.
+
+    A KV cache of 0 bytes means the least that works: one completion at the cap.
+    """
+    if plan.cache_bytes:  # by parts, since the overrun is usually small
+        memory = max(0, plan.cache_bytes - max(GB // 16, plan.cache_bytes // 4))
+        return dataclasses.replace(plan, cache_bytes=memory, keep=False)
     if not plan.split_products:
         return dataclasses.replace(plan, split_products=True)
     if plan.width == 1:
@@ -21,12 +24,12 @@ def smaller_rollout(plan: RolloutPlan) -> RolloutPlan | None:
     )
 
 
-def smaller_update(plan: UpdatePlan, layers: int, card: bool) -> UpdatePlan | None:
+def smaller_update(plan: UpdatePlan, layers: int, gpu: bool) -> UpdatePlan | None:
     if plan.checkpointed_layers < layers:
         return dataclasses.replace(plan, checkpointed_layers=layers, head_chunk=min(plan.head_chunk, 128))
     if plan.micro_batch_tokens:  # 0 is one completion at a time
         tokens = plan.micro_batch_tokens // 2 if plan.micro_batch_tokens >= 512 else 0
         return dataclasses.replace(plan, micro_batch_tokens=tokens, head_chunk=max(16, plan.head_chunk // 2))
-    if card and not plan.host_activations:
+    if gpu and not plan.host_activations:
         return dataclasses.replace(plan, host_activations=True)
     return dataclasses.replace(plan, mlp_chunk=256) if plan.mlp_chunk != 256 else None

@@ -20,7 +20,7 @@ def filled_in(args: dict[str, Any], reward: str) -> dict[str, Any]:
 
 
 def without_values(message: str, args: dict[str, Any]) -> str:
-    """`message` with the placeholders back in place: errors get pasted into bug reports."""
+    """Returns `message` with the placeholders back in place: errors get pasted into bug reports."""
     for match in PLACEHOLDER.finditer(repr(args)):
         if len(value := os.environ.get(match[1], "")) >= 4:
             message = message.replace(value, match[0])

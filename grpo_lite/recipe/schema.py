@@ -1,4 +1,7 @@
-"""Every recipe key, with its type, default and meaning. docs/recipe-reference.md is generated from this file."""
+"""Every recipe key, with its type, default and meaning. docs/recipe-reference.md is generated from this file.
+
+A key also says here whether it is a path, whether a resume may change it, and its value in older runs: see `keys.py`.
+"""
 
 import math
 import os
@@ -6,9 +9,7 @@ import re
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Discriminator,
     Field,
     Tag,
@@ -21,6 +22,7 @@ from pydantic_core import to_json
 
 from grpo_lite.base.choices import GB
 from grpo_lite.base.functions import Function
+from grpo_lite.recipe.keys import Section, key
 from grpo_lite.recipe.tables import Table, is_table, to_table
 
 # What transformers takes for itself, or sets for the template.
@@ -28,10 +30,6 @@ RESERVED_VARIABLES = (
     *("messages", "conversation", "chat_template", "add_generation_prompt", "continue_final_message", "tokenize"),
     *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
 )
-
-
-def key(default: Any, description: str, **limits: Any) -> Any:
-    return Field(default, description=description, **limits)
 
 
 def _keep_function(value: Any, check: Any) -> Any:
@@ -50,35 +48,27 @@ def _keep_table(value: Any, check: Any) -> Any:
 OR_FUNCTION = WrapValidator(_keep_function)  # in Python, the function or class itself may stand for its name
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_section_means_defaults(cls, value: Any) -> Any:
-        return {} if value is None else value
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation in (int, float, float | None):
-            raise ValueError("should be a number")
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
 class Model(Section):
-    name: str = key(..., "Hub name or folder of a decoder-only model.", min_length=1)
+    name: str = key(..., "Hub name or folder of a decoder-only model.", min_length=1, path="path or hub")
     revision: str | None = key(None, "Hub branch, tag or commit.")
-    quantization: Literal["nf4", "none"] = key("nf4", "How the frozen weights are stored; `nf4` is double-quantised.")
+    quantization: Literal["nf4", "none"] = key(
+        "nf4", "How the frozen weights are stored; `nf4` is double-quantised.", defines_policy=True
+    )
     head: Literal["dense", "int8"] = key(
         "dense",
         "How the output head is stored, and the input embeddings if they are the same weight. See [memory](memory.md).",
+        defines_policy=True,
     )
     adapter: str | None = key(
-        None, "Folder of a PEFT LoRA adapter to start from. It is also the KL reference, and replaces `lora`."
+        None,
+        "Folder of a PEFT LoRA adapter to start from. It is also the KL reference, and replaces `lora`.",
+        path="path",
     )
     chat_template: str | None = key(
-        None, "A `.jinja` file. If absent: the starting adapter's template, or the model's."
+        None,
+        "A `.jinja` file. If absent: the starting adapter's template, or the model's.",
+        path="copied",
+        defines_policy=True,
     )
 
 
@@ -88,20 +78,22 @@ class Lora(Section):
     targets: Literal["all-linear"] | list[str] = key("all-linear", "Or a list of layer names: `[q_proj, v_proj]`.")
 
 
-Task = Literal["arithmetic", "countdown", "rooms", "visits"]
-TASK_NAMES = get_args(Task)
+TaskName = Literal["arithmetic", "countdown", "rooms", "visits"]
+TASK_NAMES = get_args(TaskName)
 
 
 class Source(Section):
+    short_form = "path"
+
     path: str | None = key(
-        None, "A file of any [format](data.md#sources), a pattern such as `shards/*.parquet`, or a folder."
+        None, "A file of any [format](data.md#sources), a pattern such as `shards/*.parquet`, or a folder.", path="path"
     )
-    hub: str | None = key(None, "A Hub data set.")
+    hub: str | None = key(None, "A Hub data set.", path="hub")
     name: str | None = key(None, "Its configuration.")
     split: str | None = key(None, "The split of a Hub data set or of a folder; `train` if absent.")
-    task: Task | None = key(None, "A generated task.")
+    task: TaskName | None = key(None, "A generated task.")
     rows: Annotated[str | None, WrapValidator(_keep_table)] = key(
-        None, "In [Python](python.md), a `Dataset`, a DataFrame or a list of dicts. The run keeps a copy."
+        None, "In [Python](python.md), a `Dataset`, a DataFrame or a list of dicts. The run keeps a copy.", path="table"
     )
     sheet: str | None = key(None, "The sheet of a spreadsheet. If absent: the first that has a prompt column.")
     weight: float | None = key(None, "Its share of the prompts, beside other sources; 1 if only others have one.", gt=0)
@@ -152,8 +144,12 @@ def sources_of(setting: Source | list[Source]) -> list[Source]:
 
 
 class Data(Section):
-    train: Sources = key(..., "A path, a mapping with the keys under *Data sources*, or a list of those.")
-    eval: Sources | None = key(None, "The same. If absent, up to a fifth of `train` is held out, by a fixed seed.")
+    train: Sources = key(
+        ..., "A path, a mapping with the keys under *Data sources*, or a list of those.", resume="free"
+    )
+    eval: Sources | None = key(
+        None, "The same. If absent, up to a fifth of `train` is held out, by a fixed seed.", resume="free"
+    )
     prompt: str | None = key(
         None, "Column of text or chat messages. If absent: the first of the [usual ones](data.md#columns)."
     )
@@ -164,9 +160,11 @@ class Data(Section):
     choice_answers: Literal["auto", "letter", "text", "from_0", "from_1"] = key(
         "auto", "How a gold answer names its option: by letter, by text, or by number."
     )
-    columns: list[str] | None = key(None, "The names of the columns, for a file with no header.", min_length=1)
+    columns: list[str] | None = key(
+        None, "The names of the columns, for a file with no header.", min_length=1, resume="free"
+    )
     map: Annotated[str, Field(pattern=r"(\.py|^<python>):\w+$"), OR_FUNCTION] | None = key(
-        None, "`file.py:function`, from a row to a row, or to None to drop it."
+        None, "`file.py:function`, from a row to a row, or to None to drop it.", path="code", resume="free"
     )
     list_answers: Literal["any", "whole"] = key(
         "any", "Whether any item of a gold list counts, or the list is the answer."
@@ -177,16 +175,24 @@ class Data(Section):
         "under the name `messages` or `conversations`.",
     )
     system_column: str | None = key(None, "Column of system prompts.")
-    system: str | None = key(None, "System prompt, for rows that have none.")
+    system: str | None = key(None, "System prompt, for rows that have none.", defines_policy=True)
     template: str | None = key(
-        None, "Text around each prompt, with `{prompt}` where it goes, and `{column}` for any column but the gold one."
+        None,
+        "Text around each prompt, with `{prompt}` where it goes, and `{column}` for any column but the gold one.",
+        defines_policy=True,
     )
-    chat: bool = key(True, "Use the model's chat template if it has one; `false` sends plain text.")
-    chat_template_kwargs: dict[str, Any] = key({}, "Variables for the chat template: `{enable_thinking: false}`.")
-    max_prompt_tokens: int = key(256, "Limit on a rendered prompt. Prompts are never cut.", ge=1)
-    bad_rows: Literal["error", "skip"] = key("error", "Stop at bad or over-long rows, or report and leave them out.")
-    encoding: str | None = key(None, "Encoding of text files; detected if absent.")
-    delimiter: str | None = key(None, "CSV delimiter; detected if absent.", min_length=1, max_length=1)
+    chat: bool = key(
+        True, "Use the model's chat template if it has one; `false` sends plain text.", defines_policy=True
+    )
+    chat_template_kwargs: dict[str, Any] = key(
+        {}, "Variables for the chat template: `{enable_thinking: false}`.", defines_policy=True
+    )
+    max_prompt_tokens: int = key(256, "Limit on a rendered prompt. Prompts are never cut.", ge=1, resume="free")
+    bad_rows: Literal["error", "skip"] = key(
+        "error", "Stop at bad or over-long rows, or report and leave them out.", resume="free"
+    )
+    encoding: str | None = key(None, "Encoding of text files; detected if absent.", resume="free")
+    delimiter: str | None = key(None, "CSV delimiter; detected if absent.", min_length=1, max_length=1, resume="free")
     decimal: Literal["auto", "point", "comma"] = key(
         "auto", "Decimal mark of gold numbers. `auto` reads `3,5` in a semicolon file as 3.5, and asks about `1,250`."
     )
@@ -208,7 +214,7 @@ class Data(Section):
 
 
 class Sft(Section):
-    data: Sources = key(..., "Demonstrations: prompts with their replies, or whole conversations.")
+    data: Sources = key(..., "Demonstrations: prompts with their replies, or whole conversations.", resume="free")
     prompt: str | None = key(None, "Column of prompts or conversations. If absent: a [usual one](data.md#columns).")
     completion: str | None = key(None, "Column of replies. If absent: a conversation's own, or `completion`.")
     epochs: float = key(1, "Passes over the demonstrations.", gt=0)
@@ -217,12 +223,14 @@ class Sft(Section):
 
 
 class Reward(Section):
-    name: Annotated[str, OR_FUNCTION] = key(..., "A built-in reward, or `file.py:function`.")
+    short_form = "name"
+
+    name: Annotated[str, OR_FUNCTION] = key(..., "A built-in reward, or `file.py:function`.", path="code")
     weight: float = key(1.0, "Its weight in the total.")
     args: dict[str, Any] = key(
         {}, "Keyword arguments for it. In text, `${env:NAME}` stands for that environment variable."
     )
-    timeout: float = key(60, "Seconds that your function may take for one batch.", gt=0, le=86400)
+    timeout: float = key(60, "Seconds that your function may take for one batch.", gt=0, le=86400, resume="free")
     per_group: bool = key(False, "Call your function once for each group, as soon as that has been sampled.")
 
     @model_validator(mode="before")
@@ -246,23 +254,31 @@ Target = Annotated[str, Field(pattern=r".:\w+$"), OR_FUNCTION]
 Tool = Annotated[str, Field(pattern=r"^python$|.:\w+$"), OR_FUNCTION]
 
 
-class Rollout(Section):
-    group_size: int = key(8, "Completions per prompt.", le=4096)
-    max_new_tokens: int = key(512, "Cap on a completion's length.", ge=1)
-    temperature: float = key(1.0, "Used for sampling and for every log-prob.", gt=0)
+class RolloutSettings(Section):
+    group_size: int = key(8, "Completions per prompt.", le=4096, resume="recorded")
+    max_new_tokens: int = key(512, "Cap on a completion's length.", ge=1, resume="recorded")
+    temperature: float = key(1.0, "Used for sampling and for every log-prob.", gt=0, resume="recorded")
     top_p: float = key(1.0, "Sample from the likeliest tokens that hold this much probability.", gt=0, le=1)
     top_k: int = key(0, "Sample from this many likeliest tokens; 0 is all.", ge=0)
     min_p: float = key(0.0, "Sample from tokens at least this share as likely as the likeliest.", ge=0, le=1)
-    stop: list[str] = key([], "Texts that end a completion, such as `</answer>`. Rewards see them.")
+    stop: list[str] = key([], "Texts that end a completion, such as `</answer>`. Rewards see them.", resume="recorded")
     tools: list[Tool] = key(
-        [], "Functions that the model may call, each as `file.py:function`, or `python`. See [tools](tools.md)."
+        [],
+        "Functions that the model may call, each as `file.py:function`, or `python`. See [tools](tools.md).",
+        path="code",
     )
-    environment: Target | None = key(None, "A class, as `file.py:Class`, of which each episode gets an instance.")
-    max_turns: int = key(8, "Most turns of the model's in an episode.", ge=1)
-    tool_timeout: float = key(30, "Seconds that one call of a tool or an environment may take.", gt=0, le=86400)
-    tool_processes: int = key(4, "Calls that can run at once.", ge=1, le=256)
-    dynamic_sampling: bool = key(False, "Replace groups whose rewards are all equal with new prompts (DAPO).")
-    max_resamples: int = key(3, "Most extra rounds of dynamic sampling in a step.", ge=1)
+    environment: Target | None = key(
+        None, "A class, as `file.py:Class`, of which each episode gets an instance.", path="code"
+    )
+    max_turns: int = key(8, "Most turns of the model's in an episode.", ge=1, resume="recorded")
+    tool_timeout: float = key(
+        30, "Seconds that one call of a tool or an environment may take.", gt=0, le=86400, resume="free"
+    )
+    tool_processes: int = key(4, "Calls that can run at once.", ge=1, le=256, resume="free")
+    dynamic_sampling: bool = key(
+        False, "Replace groups whose rewards are all equal with new prompts (DAPO).", resume="recorded"
+    )
+    max_resamples: int = key(3, "Most extra rounds of dynamic sampling in a step.", ge=1, resume="recorded")
 
     @property
     def episodic(self) -> bool:
@@ -285,8 +301,10 @@ class Rollout(Section):
 
 
 class Loss(Section):
-    type: Literal["grpo", "dapo", "dr_grpo", "sapo"] = key("grpo", "See [algorithms](algorithms.md).")
-    beta: float = key(0.04, "Weight of the KL term; 0 skips the reference pass.", ge=0)
+    type: Literal["grpo", "dapo", "dr_grpo", "sapo"] = key(
+        "grpo", "See [algorithms](algorithms.md).", resume="recorded"
+    )
+    beta: float = key(0.04, "Weight of the KL term; 0 skips the reference pass.", ge=0, resume="recorded")
     epsilon: float = key(0.2, "The ratio is clipped below at 1 - epsilon.", gt=0, lt=1)
     epsilon_high: float | None = key(None, "And above at 1 + epsilon_high; `epsilon` if absent.", gt=0)
     scale_rewards: Literal["group", "batch", "none"] | None = key(
@@ -299,37 +317,51 @@ class Loss(Section):
 
 
 class Train(Section):
-    steps: int = key(300, "A step is one rollout and its updates. With `sft`, 0 ends the run after that.", ge=0)
-    epochs: float | None = key(None, "The length as passes over the training rows. It replaces `steps`.", gt=0)
+    steps: int = key(
+        300, "A step is one rollout and its updates. With `sft`, 0 ends the run after that.", ge=0, resume="free"
+    )
+    epochs: float | None = key(
+        None, "The length as passes over the training rows. It replaces `steps`.", gt=0, resume="free"
+    )
     prompts_per_step: int = key(4, "Groups per step, over all processes.", ge=1, le=100_000)
-    updates_per_rollout: int = key(1, "Optimizer steps on each rollout; clipping acts from the second.", ge=1)
-    learning_rate: float = key(3e-5, "AdamW's peak learning rate.", gt=0)
+    updates_per_rollout: int = key(
+        1, "Optimizer steps on each rollout; clipping acts from the second.", ge=1, resume="recorded"
+    )
+    learning_rate: float = key(3e-5, "AdamW's peak learning rate.", gt=0, resume="recorded")
     warmup_steps: int = key(10, "Steps of linear warm-up.", ge=0)
     schedule: Literal["constant", "linear", "cosine"] = key("constant", "After warm-up; the last two decay to 0.")
     weight_decay: float = key(0.0, "AdamW's weight decay.", ge=0)
     max_grad_norm: float = key(1.0, "Gradients are clipped to this norm.", gt=0)
     seed: int = key(0, "Seeds the adapter, the order of prompts and sampling.", ge=0, lt=2**32)
-    save_every: int = key(25, "Steps between checkpoints; 0 saves only at evaluations and the end.", ge=0)
-    keep_checkpoints: int = key(3, "How many of the latest to keep, beside the best.", ge=1)
-    log_to: list[Literal["tensorboard", "wandb"]] = key([], "Also send metrics here; each needs its extra.")
+    save_every: int = key(
+        25, "Steps between checkpoints; 0 saves only at evaluations and the end.", ge=0, resume="free"
+    )
+    keep_checkpoints: int = key(3, "How many of the latest to keep, beside the best.", ge=1, resume="free")
+    log_to: list[Literal["tensorboard", "wandb"]] = key(
+        [], "Also send metrics here; each needs its extra.", resume="free"
+    )
 
 
 class Eval(Section):
     limit: int = key(200, "Most held-out rows; 0 means no evaluation and nothing held out.", ge=0)
-    every: int = key(100, "Steps between evaluations; 0 evaluates only before and after.", ge=0)
-    samples: int = key(0, "Also sample this many answers per row, for pass@k and majority vote.", ge=0, le=4096)
+    every: int = key(100, "Steps between evaluations; 0 evaluates only before and after.", ge=0, resume="free")
+    samples: int = key(
+        0, "Also sample this many answers per row, for pass@k and majority vote.", ge=0, le=4096, resume="free"
+    )
     metric: Annotated[str, Field(min_length=1), OR_FUNCTION] | None = key(
         None,
         "The reward whose full marks count as accuracy: one under `rewards`, or another that only evaluation runs. "
         "If absent: the first built-in one that compares with gold answers, where there is one.",
+        path="code",
+        resume="free",
     )
-    full_marks: float = key(1.0, "The highest score that `eval.metric` gives.")
+    full_marks: float = key(1.0, "The highest score that `eval.metric` gives.", resume="free")
 
 
 class Runtime(Section):
     device: str = key("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = key(
-        "auto", "`auto` is bfloat16 from compute capability 8.0, float16 on older cards and float32 on a CPU."
+        "auto", "`auto` is bfloat16 from compute capability 8.0, float16 on older GPUs and float32 on a CPU."
     )
     kernels: Literal["auto", "triton", "torch"] = key("auto", "`auto` is Triton on a GPU, and PyTorch on a CPU.")
     memory: str = key(
@@ -369,12 +401,12 @@ class Recipe(Section):
     lora: Lora = Lora()
     data: Data
     sft: Sft | None = None
-    rewards: list[Reward] = []
-    rollout: Rollout = Rollout()
+    rewards: list[Reward] = key([], "What scores a completion.", resume="recorded")
+    rollout: RolloutSettings = RolloutSettings()
     loss: Loss = Loss()
     train: Train = Train()
     eval: Eval = Eval()
-    runtime: Runtime = Runtime()
+    runtime: Runtime = key(Runtime(), "Where and how it computes.", resume="free")
 
     @model_validator(mode="after")
     def _has_something_to_learn_from(self) -> Self:
@@ -386,16 +418,19 @@ class Recipe(Section):
 
     @property
     def cache_cap(self) -> int:
-        """Internal. An environment can give each completion a part of the prompt of its own."""
+        """The longest that a sequence can grow beyond its group's prompt.
+
+        An environment may give it a prompt of its own.
+        """
         return self.rollout.max_new_tokens + (self.data.max_prompt_tokens if self.rollout.environment else 0)
 
     def with_length(self, rows: int) -> Self:
-        """Internal. With `train.steps` worked out from `train.epochs`."""
+        """Returns a copy with `train.steps` worked out from `train.epochs`."""
         if not self.train.epochs:
             return self
         steps = math.ceil(round(self.train.epochs * rows / self.train.prompts_per_step, 6)) or 1
         return self.model_copy(update={"train": self.train.model_copy(update={"steps": steps})})
 
     def with_model(self, **changes: Any) -> Self:
-        """Internal."""
+        """Returns a copy with these keys of `model` changed."""
         return self.model_copy(update={"model": self.model.model_copy(update=changes)})

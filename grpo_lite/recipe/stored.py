@@ -1,21 +1,30 @@
-"""A run's own `recipe.yaml`. It has every key, so one that lacks any was damaged, and must not get defaults."""
+"""A run's own `recipe.yaml`. It was written with every key, so one that lacks any is damaged and gets no defaults."""
 
+import copy
 import json
 import logging
 from pathlib import Path
 from typing import Any
 
 from grpo_lite.base.errors import InputError
-from grpo_lite.recipe.schema import Recipe, Section
+from grpo_lite.base.wording import option
+from grpo_lite.recipe.keys import SAME, rules_of, sections_in
+from grpo_lite.recipe.schema import Recipe
 
 log = logging.getLogger(__name__)
 
-ADDED_IN_FORMAT = {
-    **dict.fromkeys(("model.head", "eval.metric", "eval.full_marks"), 2),
-    **dict.fromkeys(("model.chat_template", "data.chat_template_kwargs", "rollout.min_p", "rollout.stop"), 3),
-    **dict.fromkeys(("data.choices", "data.columns", "data.map", "data.list_answers", "data.last_reply"), 3),
-    **dict.fromkeys(("data.system_column", "train.epochs", "rollout.tools", "rollout.environment"), 3),
-    **dict.fromkeys(("rollout.max_turns", "rollout.tool_timeout", "rollout.tool_processes", "data.choice_answers"), 3),
+# Later formats keep a second copy of the recipe in `run.json`, which tells what keys there were. This never changes.
+KEYS_OF_FORMAT_1 = {
+    "model": "name revision quantization adapter",
+    "lora": "rank alpha targets",
+    "data": "train eval prompt answer system template chat max_prompt_tokens bad_rows encoding delimiter decimal",
+    "rewards": "",
+    "rollout": "group_size max_new_tokens temperature top_p top_k dynamic_sampling max_resamples",
+    "loss": "type beta epsilon epsilon_high scale_rewards ratio kl_correction mask_truncated skip_flat_groups",
+    "train": "steps prompts_per_step updates_per_rollout learning_rate warmup_steps schedule weight_decay "
+    "max_grad_norm seed save_every keep_checkpoints log_to",
+    "eval": "limit every samples",
+    "runtime": "device dtype kernels memory cuda_graphs",
 }
 
 
@@ -24,35 +33,43 @@ def is_stored(path: Path) -> bool:
 
 
 def whole(path: Path, raw: Any) -> dict[str, Any]:
-    """`raw`, as read from `path`, if it is whole; otherwise the copy in `run.json`."""
+    """Returns `raw`, as read from `path`, if it is whole, and otherwise the copy in `run.json`."""
     try:
-        info = json.loads(path.with_name("run.json").read_bytes())
-        version, copy = int(info["format"]), info.get("recipe")
-    except (OSError, ValueError, KeyError, TypeError):  # whoever opens the run says so
-        version, copy = 1, None
-    if not (problem := _problem(raw, version)):
-        return raw
-    if not isinstance(copy, dict):
+        recorded = json.loads(path.with_name("run.json").read_bytes())["recipe"]
+    except (OSError, ValueError, KeyError, TypeError):  # format 1; or damaged, which whoever opens the run reports
+        recorded = None
+    if isinstance(recorded, dict):
+        keys = {name: list(x) if isinstance(x, dict) else [] for name, x in recorded.items() if x is not None}
+    else:
+        keys, recorded = {name: text.split() for name, text in KEYS_OF_FORMAT_1.items()}, None
+    if not (problem := _problem(raw, keys)):
+        return with_older_values(raw)
+    if not recorded:
         raise InputError(
-            f"{path} is damaged: {problem}. Restore it from a copy, or resume with the recipe that the run began with: "
-            f"grpo-lite train RECIPE --out {path.parent} --resume"
+            f"{path} is damaged: {problem}. Restore it from a copy, or train on the recipe that the run began with, "
+            f"with {option('out', str(path.parent))} and {option('resume', True)}."
         )
     log.warning("%s is damaged (%s): using the copy in run.json.", path, problem)
-    return copy
+    return with_older_values(recorded)
 
 
-def _problem(raw: Any, version: int) -> str | None:
+def with_older_values(settings: dict[str, Any]) -> dict[str, Any]:
+    """Gives each key that did not exist when `settings` were stored the value that the run then behaved by."""
+    settings = copy.deepcopy(settings)
+    for _, section, values in sections_in(Recipe, settings):
+        for name, field in section.model_fields.items():
+            if (older := rules_of(field).older) is not SAME:
+                values.setdefault(name, older)
+    return settings
+
+
+def _problem(raw: Any, keys: dict[str, list[str]]) -> str | None:
     if not isinstance(raw, dict):
         return "it cannot be read"
-    for name, field in Recipe.model_fields.items():
-        section = field.annotation
-        if name == "sft":  # it may be null, and a file that is cut short there lacks what follows
-            continue
-        if not raw.get(name) and not (name == "rewards" and raw.get(name) == [] and version >= 3):
-            return f"it lacks {name}"
-        for key in section.model_fields if isinstance(section, type) and issubclass(section, Section) else ():
-            if ADDED_IN_FORMAT.get(f"{name}.{key}", 1) <= version and not (
-                isinstance(raw[name], dict) and key in raw[name]
-            ):
-                return f"it lacks {name}.{key}"
+    for section, names in keys.items():
+        if raw.get(section) is None:
+            return f"it lacks {section}"
+        for name in names:
+            if not isinstance(raw[section], dict) or name not in raw[section]:
+                return f"it lacks {section}.{name}"
     return None if isinstance(raw["runtime"]["cuda_graphs"], bool) else "its last line is cut short"

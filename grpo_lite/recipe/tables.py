@@ -29,7 +29,7 @@ class Table(str):
 
 
 def is_table(value: Any) -> bool:
-    """By its library's name, so that none is imported."""
+    """Whether it is a table, judged by its library's name, so that none is imported."""
     libraries = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
     return bool(libraries & {"datasets", "pandas", "polars", "pyarrow"})
 

@@ -42,12 +42,15 @@ def run_charts(history: History, evaluations: History, marks: set[int]) -> Itera
 
 
 def plot(lines: History, series: dict[str, str], marks: Iterable[int] = ()) -> str:
-    """Several metrics of one run."""
+    """Plots several metrics of one run."""
     return overlay({label: (lines, name) for label, name in series.items()}, marks)
 
 
 def overlay(curves: dict[str, tuple[History, str]], marks: Iterable[int] = ()) -> str:
-    """A base64 SVG, with a curve for each log and metric. Long ones are drawn faintly, under their running mean."""
+    """Returns a base64 SVG, with a curve for each log and metric.
+
+    Long ones are drawn faintly, under their running mean.
+    """
     figure = Figure(figsize=(4.4, 2.4))
     figure.subplots_adjust(0.13, 0.18, 0.98, 0.97)
     axes = figure.subplots()

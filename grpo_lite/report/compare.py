@@ -25,7 +25,7 @@ CURVES = {
 
 
 def compare_runs(runs: Sequence[RunFolder]) -> dict[str, Any]:
-    """Each run's last evaluation is set against the first run's."""
+    """Compares each run's last evaluation with the first run's."""
     for run in runs:
         run.info()
     places = [run.path.resolve() for run in runs]
@@ -43,7 +43,7 @@ def compare_runs(runs: Sequence[RunFolder]) -> dict[str, Any]:
 
 
 def _settings(runs: Sequence[RunFolder]) -> dict[str, list[Any]]:
-    """Compared as they are, and shown as a report would show them."""
+    """Returns the settings that differ. They are compared as they are, and shown as a report would show them."""
     recipes = [run.recorded_recipe() for run in runs]
     real = [dict(flatten(recipe.model_dump(mode="json", exclude_none=True))) for recipe in recipes]
     shown = [dict(flatten(shareable(recipe))) for recipe in recipes]
@@ -65,7 +65,7 @@ def _curves(run: RunFolder) -> dict[str, list[dict[str, Any]]]:
 
 
 def _row_keys(evaluation: results.Evaluation) -> list[Hashable]:
-    """The same for a row wherever it stands. Copies of one are told apart by their order."""
+    """Returns keys that identify rows wherever they stand. Copies of one row are told apart by their order."""
     seen: Counter[Hashable] = Counter()
     keys: list[Hashable] = []
     for row in zip(evaluation["ids"], (text["answer"] for text in evaluation["texts"])):
@@ -136,7 +136,7 @@ def _difference(first: Sequence[float], other: Sequence[float], measure: str) ->
 
 
 def paired_table(result: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """A header and rows."""
+    """Returns a header and rows."""
     held_out = result["held_out"]
     is_share = held_out["measure"] == "accuracy"
 

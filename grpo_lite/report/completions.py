@@ -87,7 +87,7 @@ def _groups(run: RunFolder, size: int, filters: Filters) -> Iterator[list[Line]]
 
 
 def _extremes(groups: Iterator[list[Line]], filters: Filters, sign: int) -> list[Line]:
-    """At most one from each group, unless a group was asked for. Of equals, the latest come first."""
+    """Returns the best or worst completions: one per group unless a group was asked for, and of equals the latest."""
 
     def rank(line: Line) -> tuple[float, int]:
         return sign * (filters.score(line) or 0), line["step"]
@@ -101,7 +101,7 @@ def _extremes(groups: Iterator[list[Line]], filters: Filters, sign: int) -> list
 
 
 def _one_group(groups: Iterator[list[Line]], filters: Filters) -> list[Line]:
-    """The latest whose rewards differ, or else the latest. Its best completion comes first."""
+    """Returns the latest whose rewards differ, or else the latest. Its best completion comes first."""
 
     def rank(group: list[Line]) -> tuple[bool, int]:
         return len({filters.score(line) for line in group} - {None}) > 1, group[0]["step"]
@@ -111,7 +111,7 @@ def _one_group(groups: Iterator[list[Line]], filters: Filters) -> list[Line]:
 
 
 def _metric(recipe: Recipe, labels: Sequence[str]) -> str | None:
-    """The training reward that says which completions are right, if there is one."""
+    """Returns the training reward that says which completions are right, if there is one."""
     if recipe.eval.metric and (label := recipe.eval.metric.rpartition(":")[2]) in labels:
         return label
     return next((label for label in labels if label in BUILTINS and BUILTINS[label].gold), None)
@@ -120,7 +120,10 @@ def _metric(recipe: Recipe, labels: Sequence[str]) -> str | None:
 def _unsolved(
     groups: Callable[[], Iterator[list[Line]]], filters: Filters, label: str | None, recipe: Recipe
 ) -> dict[str, Any]:
-    """Each with its best try, those with the most tries first. A completion that was not scored is no try."""
+    """Returns the prompts never solved, each with its best try, most tried first.
+
+    An unscored completion is not a try.
+    """
 
     def score(line: Line) -> float | None:
         return line["rewards"].get(label) if label else line["reward"]
@@ -152,7 +155,7 @@ def _unsolved(
 
 
 def held_out_pairs(evaluations: Sequence[results.Evaluation]) -> list[dict[str, Any]]:
-    """The rows whose text was kept, in the first and the last of comparable evaluations."""
+    """Returns the rows whose text was kept, in the first and the last of comparable evaluations."""
     if len(evaluations) < 2 or evaluations[0]["step"]:
         return []
     first, last = evaluations[0], evaluations[-1]
@@ -171,7 +174,7 @@ def held_out_pairs(evaluations: Sequence[results.Evaluation]) -> list[dict[str, 
 
 
 def _changed(run: RunFolder, filters: Filters, sign: int) -> dict[str, Any]:
-    """Held-out rows whose score rose, or fell, from the start to the latest evaluation within the steps."""
+    """Returns held-out rows whose score rose, or fell, from the start to the latest evaluation within the steps."""
     evaluations = run.read(EVALUATIONS)
     steps = [x["step"] for x in evaluations if x["step"] and (filters.steps is None or x["step"] in filters.steps)]
     alike = results.comparable(evaluations, steps[-1]) if steps else []

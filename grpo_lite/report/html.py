@@ -19,7 +19,7 @@ SHOWN, SHOWN_PAIRS = 5, 12  # items of each view, and held-out rows in their ord
 
 
 def write_report(folder: RunFolder) -> Path:
-    """It is made to be shared, so it shows the recipe without secrets or paths."""
+    """Writes report.html. It is made to be shared, so it shows the recipe without secrets or paths."""
     recipe, made = folder.recorded_recipe(), folder.info().get("changes", [])
     history, evaluations = folder.read(METRICS), folder.read(EVALUATIONS)
     result, alike, settings = results.comparison(evaluations), results.comparable(evaluations), shareable(recipe)
@@ -50,7 +50,7 @@ def write_report(folder: RunFolder) -> Path:
 
 
 def write_comparison(result: dict[str, Any], path: Path) -> None:
-    """Of what `compare_runs` returns."""
+    """Writes what `compare_runs` returns as a page."""
     titles = {f"Held-out {name}": ("held_out", name) for name in ("accuracy", "reward")}
     titles |= {title: ("training", name) for title, name in compare.CURVES.items()}
     charts = []
@@ -77,6 +77,6 @@ def _without_logins(value: object) -> object:
 
 
 def _stages(cold_start: dict[str, Any], result: dict[str, Any] | None) -> list[list[str]]:
-    """A measure's name, and its value for the base, after SFT and after GRPO."""
+    """Returns a measure's name, and its value for the base, after SFT and after GRPO."""
     at_the_end = {name: after for name, _, after in score_table(result)} if result else {}
     return [[*row, at_the_end.get(row[0], "")] for row in score_table(cold_start)]

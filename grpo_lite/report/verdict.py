@@ -1,4 +1,4 @@
-"""A comparison of `gain.py` in plain words."""
+"""Whether a run learned: a comparison from `run/results.py`, in plain words."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ def verdict(result: dict[str, Any]) -> str:
     if gain is None:
         causes = "a reward timed out or returned None. Fix it or raise its timeout"
         if has_accuracy(result):
-            causes = "the metric timed out, returned None, or gave more than eval.full_marks. Mend that"
+            causes = "the metric timed out, returned None, or gave more than eval.full_marks. Fix that"
         return (
             f"No verdict: {unscored} of {result['rows']} held-out rows were not scored both before and after, "
             f"because {causes}, then run `grpo-lite eval` on this run."
@@ -89,7 +89,7 @@ def number(value: float | None) -> str:
 
 
 def score_table(result: dict[str, Any]) -> list[list[str]]:
-    """A measure's name, and its value before and after."""
+    """Returns a measure's name, and its value before and after."""
     rows = [(in_words(name), result["before"].get(name), result["after"][name]) for name in result["measures"]]
     rows += [(f"reward {label}", sides["before"], sides["after"]) for label, sides in result["rewards"].items()]
     return [[name, number(before), number(after)] for name, before, after in rows]

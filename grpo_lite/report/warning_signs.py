@@ -13,7 +13,7 @@ History = Sequence[dict[str, Any]]
 
 
 def mean(history: History, name: str) -> float:
-    """NaN where there is no value, so that every comparison with it is false."""
+    """Returns a metric's mean, or NaN where it has no value, so that every comparison with it is false."""
     values = [value for line in history if (value := line.get(name)) is not None and not math.isnan(value)]
     return sum(values) / len(values) if values else math.nan
 
@@ -24,7 +24,7 @@ def reward_labels(history: History) -> list[str]:
 
 
 def useful_share(line: dict[str, Any]) -> float:
-    """Of a step's groups, those that taught something."""
+    """Returns the share of a step's groups that taught something."""
     return line.get("useful_groups", 1 - line["frac_reward_zero_std"])
 
 
@@ -34,7 +34,7 @@ def is_pass_or_fail(label: str) -> bool:
 
 
 def findings(history: History, evaluations: History, max_new_tokens: int) -> dict[str, str]:
-    """What is wrong as of the last step of `history`, by kind."""
+    """Returns what is wrong as of the last step of `history`, by kind."""
     if len(history) < 3:
         return {}
     found = dict(_quick(history[-3:], history[-WINDOW:]))
@@ -44,7 +44,10 @@ def findings(history: History, evaluations: History, max_new_tokens: int) -> dic
 
 
 def all_findings(history: History, evaluations: History, max_new_tokens: int, changes: History = ()) -> dict[str, str]:
-    """Each kind that arose at some point of a run, at its first step. Steps under other settings are not mixed."""
+    """Returns each kind that arose at some point of a run, at its first step.
+
+    Steps under other settings are not mixed.
+    """
     found: dict[str, str] = {}
     for at, step in enumerate(line["step"] for line in history):
         since = max((change["step"] for change in changes if change["step"] < step), default=0)

@@ -35,18 +35,21 @@ _AFTER_BOX = re.compile(
 
 
 def completion_text(completion: Any) -> str:
-    """TRL passes text, or a list of chat messages."""
+    """Returns a completion's text. TRL passes text, or a list of chat messages."""
     return completion if isinstance(completion, str) else (completion[-1].get("content") or "")
 
 
 def after_thinking(text: str) -> str:
-    """What follows the last `</think>`. Nothing, if the thinking never ends."""
+    """Returns what follows the last `</think>`. Nothing, if the thinking never ends."""
     rest = text.rpartition("</think>")[2]
     return "" if "<think>" in rest else rest
 
 
 def marked_answers(text: str, numeric: bool = False, marker: Marker = "any") -> list[str] | None:
-    """What each `####`, `\\boxed{}` and `<answer>` holds, if anything. None if one is open, too long or only a part."""
+    """Returns what each `####`, `\\boxed{}` and `<answer>` holds, if anything.
+
+    None if one is open, too long or only a part.
+    """
     found, at = [], 0
     while opening := _OPENING.search(text, at):
         start, kind = opening.end(), {"\\": "boxed", "<": "tag", "#": "hash"}[opening[0][0]]
@@ -81,7 +84,10 @@ def marked_answers(text: str, numeric: bool = False, marker: Marker = "any") -> 
 
 
 def _is_answer_line(opening: re.Match[str], line: re.Match[str], content: str, numeric: bool) -> bool:
-    """Markdown headings use hashes too. A heading opens its line, holds words, and has text below it."""
+    """Whether a line of hashes marks an answer.
+
+    Markdown headings use hashes too. A heading opens its line, holds words, and has text below it.
+    """
     text, is_number, three_hashes = line.string, bool(_STARTS_WITH_NUMBER.match(content)), len(opening[0]) == 3
     if (numeric or three_hashes) and not is_number:
         return False
@@ -114,7 +120,7 @@ def without_headings(text: str) -> str:
 def final_answer(
     text: str, read: Callable[[str], T | None], unmarked: Callable[[str], T | None] | None, numeric: bool = False
 ) -> T | None:
-    """The one value that all markers agree on; with no marker, whatever `unmarked` finds."""
+    """Returns the one value that all markers agree on; with no marker, whatever `unmarked` finds."""
     text = after_thinking(text)
     marked = marked_answers(text, numeric)
     if marked is None:
@@ -130,7 +136,7 @@ def final_number(text: str, strict: bool = False) -> Fraction | None:
 
 
 def gold_number(answer: Any) -> Fraction | None:
-    """A marked number, or the only one in the cell: the last of several would be a guess."""
+    """Returns a marked number, or the only one in the cell: the last of several would be a guess."""
     text = as_text(answer)
     return only_number(text) if text.isdecimal() else final_answer(text, only_number, only_number, numeric=True)
 
@@ -140,7 +146,7 @@ def final_text(text: str, strict: bool = False) -> str | None:
 
 
 def alternatives(answer: Any) -> list[Any]:
-    """A list of gold answers means any of them."""
+    """Returns the gold answers that count. A list means any of them."""
     return list(answer) if isinstance(answer, list | tuple) else [answer]
 
 

@@ -70,7 +70,7 @@ def read_cases(tests: Any, setup: Any = None) -> Cases:
 
 
 def _refuse_empty_checks(statements: list[ast.stmt]) -> None:
-    """Those that look like a test, but that wrong code would pass."""
+    """Refuses statements that look like a test, but that wrong code would pass."""
     for node in (node for statement in statements for node in ast.walk(statement)):
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare):
             raise ValueError(f"`{brief(ast.unparse(node))}` checks nothing; put `assert` before it")
@@ -81,7 +81,7 @@ def _refuse_empty_checks(statements: list[ast.stmt]) -> None:
 
 
 def _asserts(node: ast.AST, through: set[str]) -> bool:
-    """Itself, or by calling one of those functions."""
+    """Whether the node asserts, itself or by calling one of the functions in `through`."""
     return any(
         isinstance(x, ast.Assert | ast.Raise)
         or (isinstance(x, ast.Name) and x.id in through)

@@ -51,7 +51,7 @@ _gold_choice = _first_readable(
 
 
 def _gold_countdown(row: "Row", args: Args) -> str | None:
-    """Empty if the puzzle is sound but comes without a solution."""
+    """Returns the solution, or empty text if the puzzle is sound but comes without one."""
     goal = equations.puzzle(row.columns.get("numbers"), row.columns.get("target"))
     return goal and (row.answer if row.answer and equations.read_expression(row.answer) == goal else "")
 
@@ -70,7 +70,7 @@ def tests_problem(row: "Row") -> str | None:
 
 
 def _gold_tests(row: "Row", args: Args) -> str | None:
-    """Empty if the tests are sound: they come without a solution."""
+    """Returns empty text if the tests are sound, since they come without a solution."""
     return None if tests_problem(row) else ""
 
 

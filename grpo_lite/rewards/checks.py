@@ -25,7 +25,7 @@ Completions = Sequence[Any]
 def _compare(
     completions: Completions, answer: Sequence[Any], read: Callable[[str], Any], read_gold: Callable[[Any], Any]
 ) -> list[float]:
-    """A gold answer that cannot be read matches nothing."""
+    """Scores 1 where a completion matches its gold answer. A gold answer that cannot be read matches nothing."""
     golds = ({read_gold(item) for item in alternatives(gold)} - {None} for gold in answer)
     return [
         float(read(completion_text(completion)) in gold) for completion, gold in zip(completions, golds, strict=True)
@@ -33,14 +33,14 @@ def _compare(
 
 
 def numeric_answer(completions: Completions, answer: Sequence[Any], *, strict: bool = False, **_: Any) -> list[float]:
-    """The final number equals the gold one, as exact fractions. `strict` asks for a marked answer."""
+    """Gives 1 if the final number equals the gold one, as exact fractions. `strict` asks for a marked answer."""
     return _compare(completions, answer, lambda text: final_number(text, strict), gold_number)
 
 
 def exact_match(
     completions: Completions, answer: Sequence[Any], *, strict: bool = False, ignore_case: bool = True, **_: Any
 ) -> list[float]:
-    """The marked answer, or else the whole reply, is the gold text."""
+    """Gives 1 if the marked answer, or else the whole reply, is the gold text."""
 
     def read(text: str, strict: bool = strict) -> str | None:
         found = final_text(text, strict)
@@ -53,7 +53,7 @@ def exact_match(
 def multiple_choice(
     completions: Completions, answer: Sequence[Any], *, strict: bool = False, choices: str = LETTERS, **_: Any
 ) -> list[float]:
-    """The chosen letter is the gold one: marked, stated as "the answer is B", or opening the reply."""
+    """Gives 1 if the chosen letter is the gold one: marked, stated as "the answer is B", or opening the reply."""
     return _compare(
         completions,
         answer,
@@ -63,7 +63,7 @@ def multiple_choice(
 
 
 def answer_format(completions: Completions, *, marker: Marker = "any", **_: Any) -> list[float]:
-    """There is exactly one marked answer, and it is not empty."""
+    """Gives 1 if there is exactly one marked answer, and it is not empty."""
 
     def marked_once(text: str) -> bool:
         return len(marked_answers(text, marker=marker) or ()) == 1
@@ -72,7 +72,7 @@ def answer_format(completions: Completions, *, marker: Marker = "any", **_: Any)
 
 
 def think_format(completions: Completions, *, answer_tags: bool = True, **_: Any) -> list[float]:
-    """`<think>...</think>` and then `<answer>...</answer>`, or any reply without `answer_tags`."""
+    """Gives 1 for `<think>...</think>` and then `<answer>...</answer>`, or any reply without `answer_tags`."""
 
     def well_formed(text: str) -> bool:
         tags = ["<think>", "</think>", *["<answer>", "</answer>"] * answer_tags]
@@ -91,7 +91,7 @@ def think_format(completions: Completions, *, answer_tags: bool = True, **_: Any
 def regex(
     completions: Completions, *, pattern: str, full: bool = False, log_metric: Any = None, **_: Any
 ) -> list[float]:
-    """`pattern` occurs in the completion, or with `full` matches all of it. A dot matches line ends too."""
+    """Gives 1 if `pattern` occurs in the completion, or with `full` matches all of it. A dot matches line ends too."""
     compiled = regex_library.compile(pattern, regex_library.DOTALL)
     scores, timeouts = [], 0
     for text in map(completion_text, completions):
@@ -106,7 +106,9 @@ def regex(
 
 
 def valid_json(completions: Completions, *, keys: Sequence[str] = (), **_: Any) -> list[float]:
-    """The reply, or the code fence that is all of it, is a JSON object or array; an object with `keys` if given."""
+    """Gives 1 if the reply, or the code fence that is all of it, is a JSON object or array; an object with `keys` if
+    given.
+    """
 
     def refuse(constant: str) -> None:
         raise ValueError(constant)
@@ -126,6 +128,6 @@ def valid_json(completions: Completions, *, keys: Sequence[str] = (), **_: Any) 
 def overlong_penalty(
     completion_ids: Sequence[Sequence[int]], *, max_tokens: int, buffer: int | None = None, **_: Any
 ) -> list[float]:
-    """DAPO's soft penalty: 0 up to `buffer` tokens (default a fifth) before `max_tokens`, falling to -1 there."""
+    """Gives DAPO's soft penalty: 0 up to `buffer` tokens (default a fifth) before `max_tokens`, falling to -1 there."""
     buffer = max(1, max_tokens // 5 if buffer is None else buffer)
     return [max(-1.0, min(0.0, (max_tokens - buffer - len(ids)) / buffer)) for ids in completion_ids]

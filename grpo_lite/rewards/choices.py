@@ -62,7 +62,7 @@ def _patterns(choices: str) -> _Patterns:
 
 
 def _is_meant(match: re.Match[str]) -> bool:
-    """Not the word "I" or "A", a variable, or a letter that is being ruled out."""
+    """Whether a letter is a choice, and not the word "I" or "A", a variable, or one that is being ruled out."""
     text, end = match.string, match.end(1)
     prose = _PROSE.match(text, end) and (match[1] in "AI" or text[end] != " " or "=" in text[end : end + 2])
     return not prose and not _RULED_OUT.match(text, end)
@@ -80,14 +80,14 @@ def _with_second_guesses(match: re.Match[str], patterns: _Patterns) -> set[str]:
 
 
 def _lists_options(match: re.Match[str], patterns: _Patterns) -> bool:
-    """As in "Choose one: A) 12 B) 14", where the next letter follows within the paragraph."""
+    """Whether it lists the options, as in "Choose one: A) 12 B) 14", where the next letter follows in the paragraph."""
     rest = match.string[match.end(1) : match.end(1) + 2 * NEAR].partition("\n\n")[0]
     following = (other for other in patterns.label.finditer(rest) if _is_meant(other))
     return any(ord(other[1]) == ord(match[1].upper()) + 1 for other in following)
 
 
 def _named_in(text: str, choices: str) -> set[str]:
-    """The letters that `text` announces; failing that, those with which it opens or closes."""
+    """Returns the letters that `text` announces; failing that, those with which it opens or closes."""
     text, patterns = _DECORATION.sub("", text).strip(), _patterns(choices)
     claims = [
         match
@@ -126,7 +126,7 @@ def final_choice(text: str, strict: bool = False, choices: str = LETTERS) -> str
     for span in marked:
         if named := _named_in(span, choices):
             found |= named
-        elif "=" not in span and re.search(rf"\b[{re.escape(choices)}]\b", span):  # a formula is no attempt to choose
+        elif "=" not in span and re.search(rf"\b[{re.escape(choices)}]\b", span):  # a formula is not a choice
             return None
     if not found and not strict:
         found = _named_in(text, choices)

@@ -9,7 +9,7 @@ from grpo_lite.rewards.answers import completion_text
 
 
 def check_classifier(model: str, label: int | None = None) -> None:
-    """What can be checked without its weights."""
+    """Checks what can be checked without its weights."""
     from transformers import AutoConfig
 
     try:
@@ -48,7 +48,7 @@ def reward_model(
     device: str = "cpu",
     **_: Any,
 ) -> list[float]:
-    """The classifier's output for prompt and completion; with several classes, the probability of `label`."""
+    """Returns the classifier's output for prompt and completion; with several classes, the probability of `label`."""
     import torch
 
     tokenizer, network = _load(model, device)

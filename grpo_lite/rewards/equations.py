@@ -14,7 +14,7 @@ _SPELLINGS = {"\\times": "*", "\\cdot": "*", "\\div": "/", "×": "*", "÷": "/",
 
 
 def read_expression(text: str) -> tuple[Fraction, tuple[int, ...]] | None:
-    """The value of the expression before any `=`, and the numbers that it uses."""
+    """Returns the value of the expression before any `=`, and the numbers that it uses."""
     text = text.partition("=")[0]
     for spelling, sign in _SPELLINGS.items():
         text = text.replace(spelling, sign)
@@ -44,7 +44,7 @@ def final_expression(text: str, strict: bool = False) -> tuple[Fraction, tuple[i
 
 
 def puzzle(numbers: Any, target: Any) -> tuple[Fraction, tuple[int, ...]] | None:
-    """`numbers` may be a list, or its text in a CSV cell."""
+    """Returns the target and the numbers. `numbers` may be a list, or its text in a CSV cell."""
     given, goal = tuple(sorted(map(int, re.findall(r"\d{1,18}", as_text(numbers))))), gold_number(target)
     return (goal, given) if given and goal is not None else None
 
@@ -52,6 +52,6 @@ def puzzle(numbers: Any, target: Any) -> tuple[Fraction, tuple[int, ...]] | None
 def countdown(
     completions: Sequence[Any], numbers: Sequence[Any], target: Sequence[Any], *, strict: bool = False, **_: Any
 ) -> list[float]:
-    """The final expression uses each of `numbers` once, with + - * / and brackets, and equals `target`."""
+    """Gives 1 if the final expression uses each of `numbers` once, with + - * / and brackets, and equals `target`."""
     pairs = zip(completions, map(puzzle, numbers, target), strict=True)
     return [float(goal is not None and final_expression(completion_text(c), strict) == goal) for c, goal in pairs]

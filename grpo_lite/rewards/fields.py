@@ -24,7 +24,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def objects_in(text: str) -> list[dict[str, Any]]:
-    """The outermost JSON objects, in linear time."""
+    """Returns the outermost JSON objects, in linear time."""
     found, depth, start = [], 0, 0
     for token in _TOKEN.finditer(text, max(0, text.find("{"))):
         if token[0] == "{":
@@ -38,7 +38,7 @@ def objects_in(text: str) -> list[dict[str, Any]]:
 
 
 def only_object(text: str) -> dict[str, Any] | None:
-    """None if there are several that differ, which would be hedging."""
+    """Returns the one JSON object in the text, or None if there are several that differ, which would be hedging."""
     found = objects_in(text)
     return found[-1] if found and all(x == found[-1] for x in found) else None
 
@@ -67,7 +67,10 @@ def _leaves(value: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any
 
 
 def _same(given: Any, gold: Any, ignore_case: bool) -> bool:
-    """Cells of a spreadsheet are text, so 3 is "3.0", true is "TRUE", and null is an empty cell."""
+    """Whether a field is right.
+
+    Cells of a spreadsheet are text, so 3 is "3.0", true is "TRUE", and null is an empty cell.
+    """
     if isinstance(given, list) and isinstance(gold, list):
         return len(given) == len(gold) and all(_same(*pair, ignore_case) for pair in zip(given, gold))
     if isinstance(given, dict) and isinstance(gold, dict):
@@ -91,7 +94,7 @@ def json_fields(
     ignore_case: bool = True,
     **columns: Any,
 ) -> list[float]:
-    """The share of fields that are right, of the gold ones and any made up. `fields` names gold columns."""
+    """Returns the share of fields that are right, of the gold ones and any made up. `fields` names gold columns."""
     if isinstance(fields, str):
         fields = [fields]
     has_columns = bool(fields) and all(name in columns for name in fields)

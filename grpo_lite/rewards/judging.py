@@ -104,7 +104,7 @@ def judge(
     log_metric: Any = None,
     **_: Any,
 ) -> list[float | None]:
-    """The share of the rubric's checks that the reply passes. None where there is no verdict."""
+    """Returns the share of the rubric's checks that the reply passes. None where there is no verdict."""
     asker, failures = Judge(url, model, checks_of(rubric), api_key_env, seconds, retries), []
 
     def score(at: int) -> float | None:

@@ -53,7 +53,7 @@ _WORD = re.compile(r"(?<!\\)\b[^\W\d_]{2}")
 
 
 def _plain(text: str) -> str:
-    """With one spelling for each thing."""
+    """Normalises the text to one spelling for each thing."""
     if not text.isascii():
         text = re.sub("[⁰¹²³⁴-⁹⁻]++", lambda match: f"^{{{match[0].translate(_SUPERSCRIPTS)}}}", text)
         text = re.sub("[¼-¾⅐-⅞]", lambda match: " " + unicodedata.normalize("NFKC", match[0]).replace("⁄", "/"), text)
@@ -100,7 +100,7 @@ def _standing_alone(match: re.Match[str]) -> Fraction | None:
 
 
 def only_number(text: str) -> Fraction | None:
-    """The number that `text` states, after any `=`. None if it states none, or several, or an expression."""
+    """Returns the number that `text` states, after any `=`. None if it states none, or several, or an expression."""
     if text.isdecimal() and len(text) <= MAX_DIGITS:
         return Fraction(int(text))
     if text.count("=") > 1 and re.search(r"\bor\b|[,;] ", text):
@@ -117,6 +117,6 @@ def last_number(text: str) -> Fraction | None:
 
 
 def number_in_words(text: str) -> Fraction | None:
-    """As `only_number`, if there is nothing else but words: no variable, bracket or command."""
+    """Reads as `only_number` does, if there is nothing else but words: no variable, bracket or command."""
     rest = _NUMBER.sub(" 0", _plain(text))
     return only_number(text) if re.fullmatch(r"(?:[\s.,:$%-]|\\[$%]|0(?!\w)|[^\W\d_]{2,}+|a )*+", rest) else None

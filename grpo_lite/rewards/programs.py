@@ -22,7 +22,10 @@ _FENCE = re.compile(r"```[ \t]*+(\w*+)[^\n`]*+\n((?:(?!```).)*+)(?:```)?", re.DO
 
 
 def code_of(reply: str) -> str:
-    """The last Python block that defines something, since an example of its use often follows. Or else the last."""
+    """Returns the last Python block that defines something, since an example of its use often follows.
+
+    Or else the last.
+    """
     text = after_thinking(reply)
     blocks = [code for language, code in _FENCE.findall(text) if language.lower() in ("", "py", "python", "python3")]
     defining = [code for code in blocks if re.search(r"^[ \t]*+(def|class) ", code, re.MULTILINE)]
@@ -31,7 +34,7 @@ def code_of(reply: str) -> str:
 
 
 def workers() -> int:
-    """No more than the cores, so that a reply's time is its own."""
+    """Returns how many programs run at once: no more than the cores, so that a reply's time is its own."""
     process = psutil.Process()
     return min(8, len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1)
 
@@ -51,7 +54,7 @@ class _Run:
             return {}
 
     def statements(self, cases: Cases) -> list[bool] | None:
-        """None if the tests themselves cannot run."""
+        """Returns whether each test passes, or None if the tests themselves cannot run."""
         failed = [False] * sum(cases.counted)
         with fresh_box(self.limits) as solution, fresh_box(self.limits) as checker:
             if self._ask(solution, {"do": "load", "code": self.code}) or self.ended:
@@ -92,7 +95,7 @@ def unit_tests(
     log_metric: Any = None,
     **_: Any,
 ) -> list[float | None]:
-    """1 if the reply's code passes all of its row's `tests`; with `partial`, the share that it passes."""
+    """Gives 1 if the reply's code passes all of its row's `tests`; with `partial`, the share that it passes."""
     if len(tests) != len(completions):
         raise InputError(f"unit_tests needs one entry of `tests` for each of its {len(completions)} completions.")
     sandbox_name()

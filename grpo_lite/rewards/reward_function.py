@@ -32,7 +32,7 @@ class RewardError(RunError):
 
 
 @dataclass(frozen=True)
-class Attempt:
+class RewardInput:
     row: Row
     text: str
     tokens: Sequence[int]
@@ -44,7 +44,7 @@ class Attempt:
 
 
 @dataclass
-class Criterion:
+class RewardFunction:
     label: str
     reward: Reward  # as the recipe has it
     args: dict[str, Any]  # checked, and with values from the environment
@@ -56,7 +56,7 @@ class Criterion:
     closed: bool = field(default=False, init=False)  # the run is over, so a call in the background is not tried again
 
     @classmethod
-    def of(cls, reward: Reward, label: str, max_new_tokens: int) -> "Criterion":
+    def of(cls, reward: Reward, label: str, max_new_tokens: int) -> "RewardFunction":
         file, args = reward.name.rpartition(":")[0], filled_in(reward.args, label)
         if not is_users(reward.name):
             return cls(label, reward, checked_args(reward.name, args, max_new_tokens), builtin=BUILTINS[reward.name])
@@ -70,19 +70,19 @@ class Criterion:
 
     @property
     def columns(self) -> Sequence[str]:
-        """That it needs, if it is built in."""
+        """The columns that it needs, if it is built in."""
         return (self.args.get("fields") or self.builtin.columns) if self.builtin else ()
 
     def gold_of(self, row: Row) -> str | None:
-        """The row's final answer as this reward reads it."""
+        """Returns the row's final answer as this reward reads it."""
         return self.builtin.gold(row, self.args) if self.builtin and self.builtin.gold else None
 
-    def score_patiently(self, attempts: Sequence[Attempt], state: SimpleNamespace) -> tuple[list[Score], dict]:
-        """As `score`, but a failure is tried again, and a time-out leaves the batch unscored."""
+    def score_patiently(self, inputs: Sequence[RewardInput], state: SimpleNamespace) -> tuple[list[Score], dict]:
+        """Scores as `score` does, but tries a failure again, and leaves the batch unscored after a time-out."""
         waits = list(RETRY_SECONDS) if self.worker else []
         while True:
             try:
-                result = self.score(attempts, state)
+                result = self.score(inputs, state)
                 self.timeouts = 0
                 return result
             except TimeoutError:
@@ -93,29 +93,29 @@ class Criterion:
                         f"{problem} {MAX_TIMEOUTS} times in a row. Fix it, or raise its timeout."
                     ) from None
                 log.warning("%s: it was stopped, and does not score this batch.", problem)
-                return [None] * len(attempts), {"timeouts": 1}
+                return [None] * len(inputs), {"timeouts": 1}
             except RewardError as error:
                 if not waits or self.closed or not isinstance(error.__cause__, WorkerError):
                     raise
                 log.warning("%s. Trying again in %g s.", str(error).rstrip("."), waits[0])
                 time.sleep(waits.pop(0))
 
-    def score(self, attempts: Sequence[Attempt], state: SimpleNamespace, **extra: Any) -> tuple[list[Score], dict]:
-        """The scores, and what the function logged. Raises TimeoutError or RewardError."""
-        if any(attempt.failed for attempt in attempts):
-            sound = [attempt for attempt in attempts if not attempt.failed]
+    def score(self, inputs: Sequence[RewardInput], state: SimpleNamespace, **extra: Any) -> tuple[list[Score], dict]:
+        """Returns the scores, and what the function logged. Raises TimeoutError or RewardError."""
+        if any(item.failed for item in inputs):
+            sound = [item for item in inputs if not item.failed]
             scores, logged = self.score(sound, state, **extra) if sound else ([], {})
-            return [None if attempt.failed else scores.pop(0) for attempt in attempts], logged
-        inputs = self._inputs(attempts)
+            return [None if item.failed else scores.pop(0) for item in inputs], logged
+        arguments = self._arguments(inputs)
         metrics: dict[str, float] = {}
         try:
             if self.worker:
-                reply = self.worker.call(inputs | {"trainer_state": state} | self.args, self.reward.timeout)
+                reply = self.worker.call(arguments | {"trainer_state": state} | self.args, self.reward.timeout)
                 values, metrics = reply.value, reply.metrics
                 self.reads_step |= reply.read_step
             else:
                 assert self.builtin
-                values = self.builtin.function(**inputs | self.args | extra, log_metric=metrics.__setitem__)
+                values = self.builtin.function(**arguments | self.args | extra, log_metric=metrics.__setitem__)
         except TimeoutError:
             raise
         except Exception as error:
@@ -123,36 +123,36 @@ class Criterion:
                 str(error) if isinstance(error, WorkerError | InputError) else brief(error), self.reward.args
             )
             raise RewardError(f"Reward {self.label} failed: {cause}") from error
-        return self._checked(values, len(attempts)), metrics
+        return self._checked(values, len(inputs)), metrics
 
-    def _inputs(self, attempts: Sequence[Attempt]) -> dict[str, Any]:
-        rows = [attempt.row for attempt in attempts]
+    def _arguments(self, inputs: Sequence[RewardInput]) -> dict[str, Any]:
+        rows = [item.row for item in inputs]
         names = (
             (*self.builtin.columns, *self.builtin.optional_columns)
             if self.builtin
             else dict.fromkeys(name for row in rows for name in row.columns)
         )
-        inputs = {name: [row.columns.get(name) for row in rows] for name in names if name not in CALLBACKS}
-        if self.builtin or "answer" not in inputs:
-            inputs["answer"] = [row.golds if self.builtin and row.golds else row.answer for row in rows]
+        arguments = {name: [row.columns.get(name) for row in rows] for name in names if name not in CALLBACKS}
+        if self.builtin or "answer" not in arguments:
+            arguments["answer"] = [row.golds if self.builtin and row.golds else row.answer for row in rows]
         if self.reward.name == "json_fields":  # wherever its fields are stored
-            inputs["answer"] = [self.gold_of(row) for row in rows]
+            arguments["answer"] = [self.gold_of(row) for row in rows]
         prompts: list[Any] = [row.prompt for row in rows]
         if self.builtin:
-            inputs["environment_reward"] = [attempt.environment_reward for attempt in attempts]
-        elif attempts and attempts[0].environment:
-            inputs["environments"] = [attempt.environment for attempt in attempts]
-        if self.as_messages or (attempts and attempts[0].messages):
+            arguments["environment_reward"] = [item.environment_reward for item in inputs]
+        elif inputs and inputs[0].environment:
+            arguments["environments"] = [item.environment for item in inputs]
+        if self.as_messages or (inputs and inputs[0].messages):
             prompts = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
-        return inputs | {
+        return arguments | {
             "prompts": prompts,
             "completions": [
                 x.text
                 if isinstance(prompt, str) or self.builtin
                 else x.messages or [{"role": "assistant", "content": x.text}]
-                for prompt, x in zip(prompts, attempts)
+                for prompt, x in zip(prompts, inputs)
             ],
-            "completion_ids": [list(attempt.tokens) for attempt in attempts],
+            "completion_ids": [list(item.tokens) for item in inputs],
         }
 
     def _checked(self, values: Any, count: int) -> list[Score]:

@@ -1,7 +1,6 @@
 """A recipe's rewards: each scored and logged on its own, then weighted into one total."""
 
 import contextlib
-import dataclasses
 import math
 import re
 import statistics
@@ -14,12 +13,10 @@ from grpo_lite.base.errors import InputError, brief, suggest
 from grpo_lite.base.functions import Function, is_users
 from grpo_lite.data.rows import Needs, Row
 from grpo_lite.recipe.schema import Reward
-from grpo_lite.rewards.background import Ahead
+from grpo_lite.rewards.background import BackgroundScorer
 from grpo_lite.rewards.catalogue import BUILTINS, tests_problem
 from grpo_lite.rewards.classifier import unload_reward_models
-from grpo_lite.rewards.first_golds import was_readable
-from grpo_lite.rewards.reward_function import Attempt, Criterion, Score
-from grpo_lite.rewards.symbolic import parses
+from grpo_lite.rewards.reward_function import RewardFunction, RewardInput, Score
 
 
 @dataclass(frozen=True)
@@ -29,11 +26,11 @@ class Scores:
     metrics: dict[str, float]
 
 
-def _unreadable(judge: Criterion, row: Row) -> str:
+def unreadable_gold(judge: RewardFunction, row: Row) -> str:
     if judge.reward.name == "unit_tests":
         return str(tests_problem(row))
     if judge.reward.name == "json_fields":
-        return "the answer is no JSON object; if the fields are in columns, list those in the reward's args.fields"
+        return "the answer is not a JSON object; if the fields are in columns, list those in the reward's args.fields"
     hint = ""
     if judge.reward.name == "multiple_choice":
         hint = "; if it is an option's number or text, set data.choices"
@@ -53,38 +50,42 @@ class Rubric:
     ) -> None:
         """No call gets more than `batch_size` completions: a reward's timeout is meant for a training batch."""
         self.steps, self.batch_size, self.max_new_tokens = steps, batch_size, max_new_tokens
-        self.all_criteria: list[Criterion] = []
+        self.all_functions: list[RewardFunction] = []
         self.resources = contextlib.ExitStack()  # closed with it
-        self.criteria = [self._add(reward) for reward in rewards]  # those that training uses
-        self.ahead = {x.label: Ahead(x) for x in self.criteria if (x.builtin.slow if x.builtin else x.reward.per_group)}
-        for ahead in self.ahead.values():
-            self.resources.callback(ahead.close)
+        self.functions = [self._add(reward) for reward in rewards]  # those that training uses
+        self.background = {
+            x.label: BackgroundScorer(x)
+            for x in self.functions
+            if (x.builtin.slow if x.builtin else x.reward.per_group)
+        }
+        for scorer in self.background.values():
+            self.resources.callback(scorer.close)
         # Its full marks count as accuracy.
         self.metric = self._find_metric(metric) if metric else next(iter(self.judges), None)
 
-    def _add(self, reward: Reward) -> Criterion:
-        name, taken = reward.name.rpartition(":")[2], {criterion.label for criterion in self.all_criteria}
+    def _add(self, reward: Reward) -> RewardFunction:
+        name, taken = reward.name.rpartition(":")[2], {function.label for function in self.all_functions}
         label = next(label for label in (name, *(f"{name}_{n}" for n in range(2, 99))) if label not in taken)
-        self.all_criteria.append(Criterion.of(reward, label, self.max_new_tokens))
-        return self.all_criteria[-1]
+        self.all_functions.append(RewardFunction.of(reward, label, self.max_new_tokens))
+        return self.all_functions[-1]
 
     def count_environment(self) -> None:
-        """An environment's reward has weight 1, unless the recipe lists it with another."""
-        if not any(criterion.reward.name == "environment" for criterion in self.criteria):
+        """Adds the environment's reward with weight 1, unless the recipe lists it with another."""
+        if not any(function.reward.name == "environment" for function in self.functions):
             if self.metric and self.metric.reward.name == "environment":
                 self.metric.reward = Reward(name="environment")
-                self.criteria.append(self.metric)
+                self.functions.append(self.metric)
             else:
-                self.criteria.append(self._add(Reward(name="environment")))
+                self.functions.append(self._add(Reward(name="environment")))
 
-    def _find_metric(self, name: str) -> Criterion:
-        listed = [x for x in self.criteria if name in (x.label, x.reward.name)]
+    def _find_metric(self, name: str) -> RewardFunction:
+        listed = [x for x in self.functions if name in (x.label, x.reward.name)]
         if isinstance(name, Function):  # two may have the same name
             listed = [x for x in listed if getattr(x.reward.name, "value", None) is name.value]
         if listed:
             return listed[0]
         if not is_users(name) and name not in BUILTINS:
-            known = dict.fromkeys([*(criterion.label for criterion in self.criteria), *BUILTINS])
+            known = dict.fromkeys([*(function.label for function in self.functions), *BUILTINS])
             raise InputError(f"eval.metric: there is no reward '{name}'. {suggest(name, known)}")
         return self._add(Reward(name=name, weight=0))
 
@@ -94,83 +95,70 @@ class Rubric:
     def __exit__(self, *_: object) -> None:
         self.resources.close()
         unload_reward_models()
-        for criterion in self.all_criteria:
-            if criterion.worker:
-                criterion.worker.close()
+        for function in self.all_functions:
+            if function.worker:
+                function.worker.close()
 
     @property
-    def judges(self) -> list[Criterion]:
+    def judges(self) -> list[RewardFunction]:
         """The rewards that compare with a gold answer."""
-        return [criterion for criterion in self.all_criteria if criterion.knows_gold]
+        return [function for function in self.all_functions if function.knows_gold]
 
     @property
     def needs(self) -> Needs:
-        golds = [(c, c.builtin.gold) for c in self.all_criteria if c.builtin and c.builtin.gold]
+        golds = [(c, c.builtin.gold) for c in self.all_functions if c.builtin and c.builtin.gold]
 
         def problem_with(row: Row) -> str | None:
-            for criterion, gold in golds:
-                if gold(row, criterion.args) is None:
-                    return _unreadable(criterion, row)
+            for function, gold in golds:
+                if gold(row, function.args) is None:
+                    return unreadable_gold(function, row)
             return None
 
-        columns = [name for criterion in self.all_criteria for name in criterion.columns]
-        labels = {criterion.label for criterion in self.criteria}
+        columns = [name for function in self.all_functions for name in function.columns]
+        labels = {function.label for function in self.functions}
         return Needs(
             columns,
             bool(labels & {"numeric_answer", "math_answer"}),
             problem_with,
             "numeric_answer" not in labels,
-            objects=any(x.reward.name == "json_fields" for x in self.all_criteria),
+            objects=any(x.reward.name == "json_fields" for x in self.all_functions),
         )
 
-    @property
-    def first_needs(self) -> Needs:
-        """As in runs of formats 1 and 2."""
-
-        def problem_with(row: Row) -> str | None:
-            for judge in self.judges:
-                if "answer" in BUILTINS[judge.reward.name].columns:
-                    readable = was_readable(judge.reward.name, row.answer or "", judge.args, parses)
-                else:
-                    readable = judge.gold_of(row) is not None
-                if not readable:
-                    return _unreadable(judge, row)
-            return None
-
-        return dataclasses.replace(self.needs, problem_with=problem_with, first_reading=True)
-
     def state(self, step: int) -> SimpleNamespace:
-        """The part of TRL's `trainer_state` that reward schedules use."""
+        """Returns the part of TRL's `trainer_state` that reward schedules use."""
         return SimpleNamespace(global_step=step, max_steps=self.steps)
 
-    def begin(self, group: Sequence[Attempt], step: int) -> None:
+    def begin(self, group: Sequence[RewardInput], step: int) -> None:
         """Starts the slow rewards on a group of this step. `score` collects them."""
-        for ahead in self.ahead.values():
-            ahead.begin(group, self.state(step))
+        for scorer in self.background.values():
+            scorer.begin(group, self.state(step))
 
-    def score(self, attempts: Sequence[Attempt], group_size: int, step: int, with_metric: bool = False) -> Scores:
+    def score(self, inputs: Sequence[RewardInput], group_size: int, step: int, with_metric: bool = False) -> Scores:
         size = self.batch_size // group_size * group_size or self.batch_size  # whole groups, if one fits
-        groups = [slice(at, at + group_size) for at in range(0, len(attempts), group_size)]
+        groups = [slice(at, at + group_size) for at in range(0, len(inputs), group_size)]
         parts: dict[str, list[Score]] = {}
         metrics: dict[str, float] = {}
-        for criterion in self.all_criteria if with_metric else self.criteria:
-            if (ahead := self.ahead.get(criterion.label)) and (ahead.begun or criterion.worker):
-                results = ahead.collect([attempts[group] for group in groups], self.state(step))
+        for function in self.all_functions if with_metric else self.functions:
+            if (scorer := self.background.get(function.label)) and (scorer.begun or function.worker):
+                results = scorer.collect([inputs[group] for group in groups], self.state(step))
             else:
-                batches = (attempts[at : at + size] for at in range(0, len(attempts), size))
-                results = [criterion.score_patiently(batch, self.state(step)) for batch in batches]
-            parts[criterion.label] = [score for scores, _ in results for score in scores]
+                batches = (inputs[at : at + size] for at in range(0, len(inputs), size))
+                results = [function.score_patiently(batch, self.state(step)) for batch in batches]
+            parts[function.label] = [score for scores, _ in results for score in scores]
             for name in {name: None for _, logged in results for name in logged}:
                 values = [logged[name] for _, logged in results if name in logged]
-                metrics[f"rewards/{criterion.label}/{name}"] = statistics.fmean(values) if ahead else values[-1]
+                metrics[f"rewards/{function.label}/{name}"] = statistics.fmean(values) if scorer else values[-1]
         return Scores(parts, [total for group in groups for total in self._totals(parts, group)], metrics)
 
     def _totals(self, parts: dict[str, list[Score]], group: slice) -> list[float]:
-        """Where one reward of several gives no score, its mean over the group stands in: neither prize nor penalty."""
-        columns = [parts[criterion.label][group] for criterion in self.criteria]
+        """Returns each completion's weighted sum.
+
+        Where one reward of several gives no score, its mean over the group stands in: neither prize nor penalty.
+        """
+        columns = [parts[function.label][group] for function in self.functions]
         means = [statistics.mean([score for score in column if score is not None] or [0.0]) for column in columns]
         return [
-            math.fsum(c.reward.weight * (mean if s is None else s) for c, mean, s in zip(self.criteria, means, scores))
+            math.fsum(c.reward.weight * (mean if s is None else s) for c, mean, s in zip(self.functions, means, scores))
             if any(score is not None for score in scores)
             else math.nan
             for scores in zip(*columns)

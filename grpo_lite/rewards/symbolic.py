@@ -77,7 +77,7 @@ def _as_latex(text: str) -> str:
 
 
 def _differ_in_kind(gold: str, candidate: str) -> bool:
-    """What math-verify overlooks: a base, a word such as million, a set for a pair, an equation left unsolved."""
+    """Finds what math-verify overlooks: a base, a word such as million, a set for a pair, an equation left unsolved."""
     bases, scales = ([re.findall(pattern, x) for x in (gold, candidate)] for pattern in (_BASE, _SCALE))
     unsolved = "=" not in gold and re.fullmatch(
         r"(?=[^=]*[a-z])(?=[^=]*[-+])[^=]*+= ?0", re.sub(r"\\[a-z]+", "", candidate)
@@ -101,7 +101,7 @@ def _distinct(spans: list[str]) -> list[str]:
 
 
 def gold_expression(answer: Any) -> str | None:
-    """A worked solution with several boxes needs them all."""
+    """Returns the gold expression. A worked solution with several boxes needs them all."""
     text = as_text(answer)
     marked = marked_answers(text)
     gold = ", ".join(_distinct(marked or [text]))
@@ -132,7 +132,9 @@ def _is_list(gold: str) -> bool:
 
 
 def _unmarked(text: str) -> str | None:
-    """What follows the last "the answer is", or else the last formula or number; or a reply that is a bare formula."""
+    """Returns what follows the last "the answer is", or else the last formula or number; or a reply that is a bare
+    formula.
+    """
     text = without_headings(text[-MAX_ANSWER:])
     claims = _CLAIM.findall(text)
     if claims:
@@ -164,7 +166,10 @@ def math_answer(
     log_metric: Any = None,
     **_: Any,
 ) -> list[float]:
-    """Every marked answer is mathematically the gold one. A comparison that takes over `seconds` scores 0."""
+    """Gives 1 if every marked answer is mathematically the gold one.
+
+    A comparison that takes over `seconds` scores 0.
+    """
     scores, timeouts = [], 0
     for completion, golds in zip(completions, answer, strict=True):
         text, correct = after_thinking(completion_text(completion)), False

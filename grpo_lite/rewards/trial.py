@@ -11,7 +11,7 @@ from grpo_lite.base.process import WorkerError
 from grpo_lite.base.worker import Snapshot
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.data.rows import Row
-from grpo_lite.rewards.reward_function import Attempt, Criterion, RewardError, Score
+from grpo_lite.rewards.reward_function import RewardError, RewardFunction, RewardInput, Score
 from grpo_lite.rewards.rubric import Rubric
 
 log = logging.getLogger(__name__)
@@ -28,13 +28,13 @@ class Trial:
 
 
 def model_answer(rubric: Rubric, row: Row) -> str:
-    """The row's gold answer, written the way that this rubric wants it. Empty if there is none."""
+    """Returns the row's gold answer, written the way that this rubric wants it. Empty if there is none."""
     judge = next(iter(rubric.judges), None)
     if not judge:
         return row.answer or ""
     if not (gold := judge.gold_of(row)):
         return ""
-    options = {criterion.label: criterion.args for criterion in rubric.criteria if criterion.builtin}
+    options = {function.label: function.args for function in rubric.functions if function.builtin}
     thinks = "think_format" in options
     marker = options.get("answer_format", {}).get("marker", "any")
     text = _MARKERS[marker].format(gold) if marker != "any" else gold
@@ -50,36 +50,37 @@ def try_rewards(
     load_models: bool,
     environments: Sequence[Snapshot | None] | None = None,
 ) -> list[Trial]:
-    """For episodes, `environments` has one for each row, as it is after its reset; or None for each."""
+    """Scores gold answers and empty replies with each reward.
+
+    For episodes, `environments` has one for each row, as it is after its reset; or None for each.
+    """
     texts = [model_answer(rubric, row) for row in rows] + [""] * len(rows)
-    if any(x.reward.name == "think_format" for x in rubric.criteria) and prompter.render_row(rows[0]).rstrip().endswith(
-        "</think>"
-    ):
+    if any(x.reward.name == "think_format" for x in rubric.functions) and prompter.render_row(
+        rows[0]
+    ).rstrip().endswith("</think>"):
         texts = [text.rpartition("</think>\n")[2] for text in texts]
         log.warning(
             "think_format can never fire: the chat template has closed the thinking before the model writes. "
             "Set data.chat_template_kwargs.enable_thinking=true if the template reads that, or leave the reward out."
         )
     tokens = prompter.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-    attempts = [Attempt(row, prompter.decode(ids), ids) for row, ids in zip([*rows, *rows], tokens)]
+    inputs = [RewardInput(row, prompter.decode(ids), ids) for row, ids in zip([*rows, *rows], tokens)]
     if environments is not None:
-        attempts = [
-            dataclasses.replace(
-                attempt, messages=[{"role": "assistant", "content": attempt.text}], environment=environment
-            )
-            for attempt, environment in zip(attempts, [*environments, *environments])
+        inputs = [
+            dataclasses.replace(item, messages=[{"role": "assistant", "content": item.text}], environment=environment)
+            for item, environment in zip(inputs, [*environments, *environments])
         ]
     trials = []
-    for criterion in rubric.all_criteria:
-        skipped = criterion.label.startswith("reward_model") and criterion.builtin and not load_models
-        scores = [] if skipped or criterion.reward.name == "environment" else _try(criterion, attempts, rubric)
-        trials.append(Trial(criterion.label, criterion.reward.weight, scores[: len(rows)], scores[len(rows) :]))
-        for attempt, score in zip(attempts, scores) if criterion in rubric.judges[:1] else ():
-            is_typed = criterion.args.get("fields") and criterion.args.get("json_schema")  # and cells may be mere text
-            if attempt.text and score != 1 and not is_typed:
+    for function in rubric.all_functions:
+        skipped = function.label.startswith("reward_model") and function.builtin and not load_models
+        scores = [] if skipped or function.reward.name == "environment" else _try(function, inputs, rubric)
+        trials.append(Trial(function.label, function.reward.weight, scores[: len(rows)], scores[len(rows) :]))
+        for item, score in zip(inputs, scores) if function in rubric.judges[:1] else ():
+            is_typed = function.args.get("fields") and function.args.get("json_schema")  # and cells may be mere text
+            if item.text and score != 1 and not is_typed:
                 raise InputError(
-                    f"{attempt.row.where}: its own gold answer, written as {attempt.text!r}, earns {score} from "
-                    f"{criterion.label}. Check the answer column and the reward's args."
+                    f"{item.row.where}: its own gold answer, written as {item.text!r}, earns {score} from "
+                    f"{function.label}. Check the answer column and the reward's args."
                 )
     return trials
 
@@ -107,35 +108,32 @@ def is_full(score: float, full_marks: float) -> bool:
     return math.isclose(score, full_marks, rel_tol=1e-6, abs_tol=1e-9)  # tenths do not add up to exactly 1
 
 
-def _try(criterion: Criterion, attempts: list[Attempt], rubric: Rubric) -> list[Score]:
+def _try(function: RewardFunction, inputs: list[RewardInput], rubric: Rubric) -> list[Score]:
     try:
-        if criterion.worker:
-            criterion.worker.start()
+        if function.worker:
+            function.worker.start()
         try:
-            return criterion.score(attempts, rubric.state(0), in_trial=True)[0]
+            return function.score(inputs, rubric.state(0), in_trial=True)[0]
         except RewardError as as_text:
             # Most TRL rewards read completion[0]["content"], while a spreadsheet's prompts are text.
-            if not criterion.worker or not isinstance(attempts[0].row.prompt, str) or attempts[0].messages:
+            if not function.worker or not isinstance(inputs[0].row.prompt, str) or inputs[0].messages:
                 raise
-            criterion.as_messages = True
+            function.as_messages = True
             try:
-                scores = criterion.score(attempts, rubric.state(0))[0]
+                scores = function.score(inputs, rubric.state(0))[0]
             except RewardError as as_messages:
                 raise as_messages if "string ind" in str(as_text) else as_text from None
-            log.info(
-                "Reward %s expects chat messages, so it gets prompts and completions as messages.", criterion.label
-            )
+            log.info("Reward %s expects chat messages, so it gets prompts and completions as messages.", function.label)
             return scores
     except WorkerError as error:
-        raise InputError(f"Reward {criterion.label} cannot be loaded: {error}") from error
+        raise InputError(f"Reward {function.label} cannot be loaded: {error}") from error
     except RewardError as error:
-        row, note = attempts[0].row, "This was a trial on gold answers and empty replies, before training."
-        if criterion.worker:
+        row, note = inputs[0].row, "This was a trial on gold answers and empty replies, before training."
+        if function.worker:
             note += f" Columns reach the function as {brief(', '.join(map(repr, row.columns)))}."
             note += " `answer` is None: set data.answer if it is needed." * (row.answer is None)
         raise InputError(f"{error}\n{note}") from error
     except TimeoutError:
         raise InputError(
-            f"Reward {criterion.label} took over {criterion.reward.timeout:g} s in a trial. Fix "
-            "it, or raise its timeout."
+            f"Reward {function.label} took over {function.reward.timeout:g} s in a trial. Fix it, or raise its timeout."
         ) from None

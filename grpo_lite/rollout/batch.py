@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from grpo_kernels.paged_attention import PageTables
-from grpo_lite.rollout.cache import IDLE_PAGE, ZERO_PAGE, Layout
+from grpo_lite.rollout.cache import IDLE_PAGE, ZERO_PAGE, PageLayout
 
 MAX_STEPS = 8  # between two reads from the device. No more than `PAGE`, since idle rows have one page.
 
 
 @dataclass(frozen=True)
-class Row:
+class DecodeRow:
     """One running completion. Its own pages begin with the prompt's last token."""
 
     token: int  # the next input
@@ -40,8 +40,8 @@ class Shape:
 
 
 class Batch:
-    def __init__(self, shape: Shape, device: torch.device, layout: Layout | None = None) -> None:
-        self.layout = layout or Layout()
+    def __init__(self, shape: Shape, device: torch.device, layout: PageLayout | None = None) -> None:
+        self.layout = layout or PageLayout()
         self.shapes: dict[str, tuple[int, ...]] = {
             **dict.fromkeys(("token", "prompt", "member", "prompt_length", "own_length"), (shape.rows,)),
             "live": (shape.rows,),  # 0 where a step must leave the recurrent state as it is
@@ -71,14 +71,17 @@ class Batch:
         return [self.integers, self.tokens, self.logprobs]
 
     def results(self, rows: int) -> list[Tensor]:
-        """Without the idle rows. They all write one place in the cache, so on a card their results are a race."""
+        """Returns the step's results for the live rows.
+
+        Without the idle rows. They all write one place in the cache, so on a GPU their results are a race.
+        """
         return [part[:rows] for part in (self.parts["token"], self.parts["own_length"], self.tokens, self.logprobs)]
 
     def tables(self, number: int = 0) -> PageTables:
         by_row = {name: self.parts[name] for name in ("prompt", "prompt_length", "own_length", "members", "member")}
         return PageTables(self.parts["prompt_pages"][number], self.parts["own_pages"][number], **by_row, derived={})
 
-    def load(self, rows: Sequence[Row]) -> None:
+    def load(self, rows: Sequence[DecodeRow]) -> None:
         integers, uniforms = np.zeros(sum(self.sizes), np.int64), np.zeros(self.uniforms.shape, np.float32)
         parts = self._named(integers)
         parts["prompt_pages"][:] = parts["own_pages"][:] = ZERO_PAGE
@@ -100,5 +103,5 @@ class Batch:
         self.uniforms.copy_(torch.from_numpy(uniforms))
 
     def read(self, rows: int, steps: int) -> tuple[list[list[int]], list[list[float]]]:
-        """The sampled tokens and their log-probs."""
+        """Returns the sampled tokens and their log-probs."""
         return self.tokens[:rows, :steps].tolist(), self.logprobs[:rows, :steps].tolist()

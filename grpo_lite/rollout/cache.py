@@ -1,4 +1,4 @@
-"""The KV cache: one slab of memory, cut into pages. A page holds 16 tokens' keys and values, for a set of layers.
+"""The KV cache: one KV cache of memory, cut into pages. A page holds 16 tokens' keys and values, for a set of layers.
 
 Most models have one set, and so one page table for each sequence. Where many layers have a sliding window, those get
 tables of their own, in which a completion's pages are a ring: tokens that have left the window are written over.
@@ -28,7 +28,7 @@ def pages_for(tokens: int) -> int:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PageLayout:
     """A sequence's pages are one list, in the order of its tokens, and within 16 tokens in the order of the tables."""
 
     page_elements: int = 0
@@ -45,15 +45,15 @@ class Layout:
         return self.tables * pages_for(tokens)
 
     def own_pages(self, tokens: int) -> int:
-        """Of a completion."""
+        """Returns the pages that a completion of so many tokens needs."""
         return self.whole_tables * pages_for(tokens) + self.ring_tables * min(pages_for(tokens), self.ring_pages)
 
     def prompt_tables(self, pages: Sequence[int]) -> np.ndarray:
-        """[tables, columns]."""
+        """Returns a prompt's page tables: [tables, columns]."""
         return np.array(pages, np.int64).reshape(-1, self.tables).T
 
     def own_tables(self, pages: Sequence[int], columns: int) -> np.ndarray:
-        """[tables, columns], filled up with `ZERO_PAGE`."""
+        """Returns a completion's page tables, filled up with `ZERO_PAGE`: [tables, columns]."""
         tables = np.full((self.tables, columns), ZERO_PAGE, np.int64)
         in_all = len(pages) if not self.ring_tables else min(len(pages), self.tables * self.ring_pages)
         first = self.prompt_tables(pages[:in_all])[:, :columns]
@@ -65,12 +65,12 @@ class Layout:
         return tables
 
 
-def layout_of(spec: ModelSpec) -> Layout:
+def layout_of(spec: ModelSpec) -> PageLayout:
     return _layout(spec.layers)
 
 
 @functools.lru_cache(maxsize=16)
-def _layout(layers: tuple[Layer, ...]) -> Layout:
+def _layout(layers: tuple[Layer, ...]) -> PageLayout:
     attentions = {at: layer.mixer for at, layer in enumerate(layers) if isinstance(layer.mixer, Attention)}
     sizes = {at: PAGE * mixer.state_per_token for at, mixer in attentions.items() if mixer.shares is None}
     whole, sliding = ([at for at in sizes if bool(attentions[at].window) == slides] for slides in (False, True))
@@ -96,28 +96,30 @@ def _layout(layers: tuple[Layer, ...]) -> Layout:
     # Rounded up to whole heads of any layer, which `paged_attention` needs.
     head = PAGE * math.lcm(*(width for mixer in attentions.values() for width in (mixer.head_size, mixer.value_size)))
     window = max((mixer.window or 0 for mixer in attentions.values()), default=0)
-    return Layout(-(-size // head) * head, len(tables) - len(rings), len(rings), pages_for(window + RING_SLACK), places)
+    return PageLayout(
+        -(-size // head) * head, len(tables) - len(rings), len(rings), pages_for(window + RING_SLACK), places
+    )
 
 
-def slab_bytes_for(spec: ModelSpec, itemsize: int, lengths: Iterable[int], completions: Iterable[int] = ()) -> int:
-    """Of a slab that holds any runs of tokens of these `lengths` at once, and `completions` of those lengths too."""
+def cache_bytes_for(spec: ModelSpec, itemsize: int, lengths: Iterable[int], completions: Iterable[int] = ()) -> int:
+    """Returns the size of a KV cache that holds prompts of these `lengths` and `completions` of those, all at once."""
     layout = layout_of(spec)
     pages = sum(map(layout.prompt_pages, lengths)) + sum(map(layout.own_pages, completions))
     return (RESERVED_PAGES + pages) * layout.page_elements * itemsize
 
 
-def trial_slab_bytes(spec: ModelSpec, itemsize: int) -> int:
-    """For the start-up checks: room for their completions, and for dense copies of about one layer."""
-    return slab_bytes_for(spec, itemsize, [32] * 6) + itemsize * sum(spec.linear_sizes) // len(spec.layers)
+def trial_cache_bytes(spec: ModelSpec, itemsize: int) -> int:
+    """Returns the size for the start-up checks: room for their completions, and for about one dequantised layer."""
+    return cache_bytes_for(spec, itemsize, [32] * 6) + itemsize * sum(spec.linear_sizes) // len(spec.layers)
 
 
 class PagedCache:
-    """The slab as each attention layer's keys and values, [pages, Hkv, PAGE, D]."""
+    """The KV cache's memory as each attention layer's keys and values, [pages, Hkv, PAGE, D]."""
 
-    def __init__(self, spec: ModelSpec, slab: Tensor) -> None:
+    def __init__(self, spec: ModelSpec, memory: Tensor) -> None:
         self.layout = layout_of(spec)
         size = self.layout.page_elements
-        self.pages = slab[: len(slab) // size * size].view(-1, size)
+        self.pages = memory[: len(memory) // size * size].view(-1, size)
         self.keys: dict[int, Tensor] = {}
         self.values: dict[int, Tensor] = {}
         for layer, (_, at) in self.layout.places.items():
@@ -131,13 +133,13 @@ class PagedCache:
         return self.layout.places[layer][0]
 
     def clear(self, pages: Sequence[int]) -> None:
-        """Unused places get weight 0, and 0 times a leftover NaN would not be 0."""
+        """Zeroes the pages. Unused places get weight 0, and 0 times a leftover NaN would not be 0."""
         if pages:
             self.pages.index_fill_(0, torch.tensor(pages).to(self.pages.device), 0)
 
 
 class PagePool:
-    """Which pages are free. It begins with the first `size` of the slab's `limit` pages, and can grow."""
+    """Which pages are free. It begins with the first `size` of the KV cache's `limit` pages, and can grow."""
 
     def __init__(self, size: int, limit: int) -> None:
         self.size, self.limit = min(size, limit), limit
@@ -149,7 +151,10 @@ class PagePool:
         return len(self.free) + self.limit - self.size
 
     def take(self, count: int) -> list[int]:
-        """Of the `available` ones. The pool grows by doubling, since each growth changes the decode step's graph."""
+        """Takes some of the `available` pages.
+
+        The pool grows by doubling, since each growth changes the decode graph.
+        """
         assert count <= self.available
         while len(self.free) < count:
             larger = min(2 * self.size, self.limit)

@@ -1,4 +1,4 @@
-"""The sampler's side of the device: the slab, prefill, and the decode step.
+"""The sampler's side of the device: the KV cache's memory, prefill, and the decode step.
 
 The step's shapes are static, its buffers fixed, and it never syncs with the host: it can be a CUDA graph.
 """
@@ -17,12 +17,12 @@ from grpo_lite.base.choices import RolloutPlan
 from grpo_lite.model.policy import Policy
 from grpo_lite.model.spec import Attention
 from grpo_lite.model.weights import HostEmbedding
-from grpo_lite.rollout.batch import MAX_STEPS, Batch, Row, Shape
+from grpo_lite.rollout.batch import MAX_STEPS, Batch, DecodeRow, Shape
 from grpo_lite.rollout.cache import PAGE, PagedCache, PagePool, pages_for
 from grpo_lite.rollout.graphs import GraphChecks, Graphs, Step
 from grpo_lite.rollout.layers import CacheAccess, hidden_states
 from grpo_lite.rollout.prefill import CONTEXT_PER_TOKEN, Chunk, Prefill
-from grpo_lite.rollout.sampling import choose
+from grpo_lite.rollout.sampling import sample_tokens
 from grpo_lite.rollout.states import PREFIX_STATE, SPARE_STATES, States, StepHistory
 from grpo_lite.rollout.trajectory import SamplingParams
 from grpo_lite.rollout.weights import DecodingWeights
@@ -38,15 +38,15 @@ class Decoder:
     def __init__(self, policy: Policy, params: SamplingParams, plan: RolloutPlan, checks: GraphChecks) -> None:
         self.policy, self.params, self.plan, self.checks = policy, params, plan, checks
         dtype = policy.hardware.dtype
-        slab = torch.empty(plan.slab_bytes // dtype.itemsize, dtype=dtype, device=policy.hardware.device)
-        self.cache, self.weights = PagedCache(policy.spec, slab), DecodingWeights(policy, slab, plan.split_products)
+        memory = torch.empty(plan.cache_bytes // dtype.itemsize, dtype=dtype, device=policy.hardware.device)
+        self.cache, self.weights = PagedCache(policy.spec, memory), DecodingWeights(policy, memory, plan.split_products)
         self.states = (
             States(policy.spec, plan.width + SPARE_STATES, policy.hardware) if policy.spec.recurrences else None
         )
         self.stop_ids = policy.tensor(params.stop_ids)
         # For each table of embeddings in host memory, the rows of the step's tokens.
         self.embedded = {
-            module: slab.new_zeros((plan.width, module.width))
+            module: memory.new_zeros((plan.width, module.width))
             for module in policy.model.modules()
             if isinstance(module, HostEmbedding)
         }
@@ -59,11 +59,14 @@ class Decoder:
 
     @property
     def max_steps(self) -> int:
-        """Before the host looks again. An eager step is slow enough to look after each."""
+        """The decode steps to take before the CPU looks at the tokens.
+
+        An eager step is slow enough to look after each.
+        """
         return MAX_STEPS if self.uses_graphs else 1
 
     def begin(self, pages: int) -> PagePool:
-        """Starts a rollout with a pool of `pages`, and with dense copies of the present weights in the rest."""
+        """Starts a rollout with a pool of `pages`, and with dequantised weights in the rest."""
         pool = PagePool(pages, len(self.cache.pages))
         self.weights.refresh(pool.size * self.cache.pages.shape[1])
         if self.states:
@@ -72,15 +75,15 @@ class Decoder:
 
     def prepare(self, pool: PagePool, stages: Sequence[Sequence[Chunk]]) -> None:
         """Makes the pages that the pool has handed out ready for a step. Each stage continues the earlier ones."""
-        self.weights.give_up(pool.size * self.cache.pages.shape[1])
+        self.weights.drop_copies(pool.size * self.cache.pages.shape[1])
         self.cache.clear(pool.take_fresh())
         limit = self.plan.prefill_tokens
         context_limit = CONTEXT_PER_TOKEN * limit if self.params.episodic else 0  # for observations, which are short
         for chunks in stages:
             Prefill(self.policy, self.weights, self.cache, self.states, limit, context_limit).run(chunks)
 
-    def decode(self, rows: Sequence[Row], steps: int) -> tuple[list[list[int]], list[list[float]]]:
-        """`steps` tokens for each row, with their log-probs. A row goes on past a stop token."""
+    def decode(self, rows: Sequence[DecodeRow], steps: int) -> tuple[list[list[int]], list[list[float]]]:
+        """Samples `steps` tokens for each row, with their log-probs. A row goes on past a stop token."""
         places = list(range(len(rows)))
         if self.states:
             self.states.bring_to_front([row.state for row in rows])
@@ -109,12 +112,12 @@ class Decoder:
         return step
 
     def _feed(self, batch: Batch) -> None:
-        """With embeddings on the host, this is the one sync between two steps."""
+        """Looks up embeddings that are offloaded to CPU RAM. This is then the one sync between two steps."""
         tokens = batch.parts["token"].cpu() if self.embedded else batch.parts["token"]
         for embeddings, rows in self.embedded.items():
             rows[: len(tokens)].copy_(embeddings.look_up(tokens))
 
-    def shape(self, rows: Sequence[Row]) -> Shape:
+    def shape(self, rows: Sequence[DecodeRow]) -> Shape:
         groups = Counter(row.prompt for row in rows)
         prompt_pages = max(1, *(len(row.prompt_pages) // self.cache.layout.tables for row in rows))
         own_pages = pages_for(min(max(row.length for row in rows) + self.max_steps, self.params.max_new_tokens))
@@ -133,7 +136,7 @@ class Decoder:
         )
 
     def step(self, batch: Batch) -> None:
-        """One token for each row."""
+        """Samples one token for each row."""
         policy, cache, parts, backend = self.policy, self.cache, batch.parts, self.policy.paths.decode_kernels
         token, column, length, live = parts["token"], parts["step"], parts["own_length"], parts["live"]
         tables = [batch.tables(number) for number in range(cache.layout.tables)]
@@ -152,7 +155,9 @@ class Decoder:
                 stack.enter_context(embeddings.feeding(rows[: len(token)]))
             hidden = hidden_states(policy, self.weights, token, positions, access)
         assert policy.head
-        chosen, logprobs = choose(policy.head.logits(hidden, backend), batch.uniforms.gather(1, column), self.params)
+        chosen, logprobs = sample_tokens(
+            policy.head.logits(hidden, backend), batch.uniforms.gather(1, column), self.params
+        )
         batch.tokens.scatter_(1, column, chosen)
         batch.logprobs.scatter_(1, column, logprobs)
         token.copy_(chosen[:, 0])

@@ -1,4 +1,4 @@
-"""Replaying the decode step as a CUDA graph: a small model on a card is bound by kernel launches."""
+"""Replaying the decode step as a CUDA graph: a small model on a GPU is bound by kernel launches."""
 
 import contextlib
 import functools
@@ -18,14 +18,14 @@ Step = Callable[[], None]
 
 @functools.cache
 def _side_stream(device: int) -> torch.cuda.Stream:
-    """One for the process, since cuBLAS keeps a workspace for every stream it has seen.
+    """Returns the one side stream of the process, since cuBLAS keeps a workspace for every stream it has seen.
 
     Destroying a graph can free that workspace (pytorch/pytorch#193402), so only one decoder's may live at a time.
     """
     return torch.cuda.Stream(device)
 
 
-class Recorder:
+class GraphRecorder:
     """The calls into CUDA. Its graphs share one pool of memory: they run in turn, and leave no result there."""
 
     def __init__(self) -> None:
@@ -88,8 +88,8 @@ class Graphs:
         self.replays: dict[Hashable, Step] = {}
 
     @functools.cached_property
-    def recorder(self) -> Recorder:
-        return Recorder()
+    def recorder(self) -> GraphRecorder:
+        return GraphRecorder()
 
     def replay_of(self, step: Step, state: Sequence[Tensor], key: Hashable, results: Sequence[Tensor] = ()) -> Step:
         """Steps with equal keys launch the same kernels. If a graph fails, this returns `step` and says why.

@@ -11,7 +11,7 @@ from grpo_kernels.norm import add_and_norm
 from grpo_kernels.rope import Slots, rope_and_store, store
 from grpo_kernels.swiglu import swiglu
 from grpo_lite.model.forks import History
-from grpo_lite.model.fused_decoder import OwnLayers, gate_and_up
+from grpo_lite.model.fused_decoder import FusedDecoder, gate_and_up
 from grpo_lite.model.mixers import Angles, Mixer, Norm, SelfAttention
 from grpo_lite.model.policy import Policy
 from grpo_lite.model.spec import Attention
@@ -32,7 +32,7 @@ class CacheAccess:
         return self.cache.keys[layer], self.cache.values[layer], self.slots[self.cache.table_of(layer)]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
-        """For stock layers, which have rotated `q` and `k` themselves."""
+        """Attends for transformers' modules, which have rotated `q` and `k` themselves."""
         dtype = self.cache.pages.dtype
         if attention.shares is None:
             store(k.to(dtype), v.to(dtype), *self.target(layer))
@@ -43,16 +43,16 @@ def hidden_states(
     policy: Policy, weights: DecodingWeights, ids: Tensor, positions: Tensor, access: CacheAccess
 ) -> Tensor:
     """ids[N] -> [N,H]."""
-    if policy.own:
-        return _own_layers(policy.own, weights, ids, positions, access, policy.paths.decode_kernels)
-    with weights.in_stock_layers():
+    if policy.fused:
+        return _fused_decoder(policy.fused, weights, ids, positions, access, policy.paths.decode_kernels)
+    with weights.in_transformers_modules():
         return policy.hidden(ids, positions, access)
 
 
-def _own_layers(
-    own: OwnLayers, weights: DecodingWeights, ids: Tensor, positions: Tensor, access: CacheAccess, backend: Backend
+def _fused_decoder(
+    own: FusedDecoder, weights: DecodingWeights, ids: Tensor, positions: Tensor, access: CacheAccess, backend: Backend
 ) -> Tensor:
-    """With dense copies and Triton, Llama's layer is ten launches: four products, two for attention, and four more."""
+    """Runs the decoder. With dequantised weights and Triton, Llama's layer is ten launches, four of them products."""
     project, hidden, update = weights.projections, own.stock.embed_tokens(ids), None
     angles = own.angles(positions, hidden.dtype)
 

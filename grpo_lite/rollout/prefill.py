@@ -1,6 +1,6 @@
 """Running known tokens through the model to fill their places in the cache.
 
-They are prompts, observations, and completions that had to give way.
+They are prompts, observations, and sequences that were preempted.
 """
 
 import dataclasses
@@ -58,7 +58,7 @@ class Chunk:
 
 
 def _runs(batch: Sequence[Chunk]) -> list[list[Chunk]]:
-    """Of neighbours with the same context, which is then gathered once."""
+    """Groups neighbours with the same context, which is then gathered once."""
     return [list(run) for _, run in itertools.groupby(batch, key=lambda chunk: chunk.context.tobytes())]
 
 
@@ -72,7 +72,7 @@ class Prefill:
     context_limit: int = 0  # of the earlier tokens that one pass gathers, if its chunks do not all have the same
 
     def run(self, chunks: Sequence[Chunk]) -> None:
-        """None of `chunks` may continue another. Neighbours share a pass where there is room."""
+        """Prefills the chunks, none of which may continue another. Neighbours share a pass where there is room."""
         for chunk in chunks:
             if self.states and chunk.fork_of is not None:
                 self.states.copy(chunk.fork_of, chunk.state)

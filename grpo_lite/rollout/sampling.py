@@ -6,7 +6,7 @@ from torch import Tensor
 from grpo_lite.rollout.trajectory import SamplingParams
 
 
-def choose(logits: Tensor, uniforms: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
+def sample_tokens(logits: Tensor, uniforms: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
     """fp32 logits[N,V] and uniforms[N,1] -> tokens[N,1] and their log-probs[N,1]. Overwrites `logits`."""
     if params.temperature not in (0.0, 1.0):
         logits /= params.temperature

@@ -1,24 +1,24 @@
-"""Which completions decode, and which hold pages. This is all bookkeeping on the host.
+"""Continuous batching: which completions decode, and which hold pages of the KV cache. No tensor is touched here.
 
-Completions take pages as they grow. When the pool runs dry, the youngest give theirs back, and what they had is
-recomputed when there is room again. They keep their tokens and their random numbers, so no sample depends on that.
+Completions take pages as they grow. When the pool runs dry, the youngest are preempted: they give their pages back,
+and are recomputed when there is room. They keep their tokens and their random numbers, so no sample depends on that.
 """
 
 import bisect
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from grpo_lite.base.progress import Progress
 from grpo_lite.model.packing import Tokens, common_prefix
-from grpo_lite.rollout.batch import Row
+from grpo_lite.rollout.batch import DecodeRow
 from grpo_lite.rollout.cache import PAGE, RESERVED_PAGES, pages_for
 from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.prefill import Chunk, slots_of
 from grpo_lite.rollout.states import PREFIX_STATE, SPARE_STATES
-from grpo_lite.rollout.trajectory import Request, SamplingParams, Start, Trajectory
+from grpo_lite.rollout.trajectory import Request, SamplingParams, Trajectory
 
 FIRST_PAGES = 4  # that the pool begins with for each row; it grows from there
 
@@ -58,12 +58,10 @@ class Completion:
 
 
 def completions_of(requests: Sequence[Request], params: SamplingParams) -> list[Completion]:
-    nothing = Trajectory([], [], [], False)
-    whole_group = [Start(member, nothing, params.max_new_tokens) for member in range(params.group_size)]
     completions: list[Completion] = []
     for at, request in enumerate(requests):
         prompt = Prompt(at, request.prompt[:-1])
-        for start in request.starts or whole_group:
+        for start in request.continuations(params):
             inputs, uniforms = [request.prompt[-1], *start.so_far.tokens], request.uniforms(start.member, start.cap)
             logprobs, mask = list(start.so_far.logprobs), list(start.so_far.mask)
             completions.append(Completion(len(completions), prompt, inputs, uniforms, start.cap, logprobs, mask))
@@ -108,12 +106,6 @@ class Scheduler:
     def rows(self) -> int:
         return len(self.running)
 
-    def run_single_turns(self, finished: Callable[[Completion], None] = lambda _: None) -> None:
-        while not self.idle:
-            for completion in self.advance():
-                self.finish(completion)
-                finished(completion)
-
     def advance(self) -> list[Completion]:
         """Decodes a few tokens. Returns the completions that reached a stop token or the cap."""
         self._make_room()
@@ -152,13 +144,13 @@ class Scheduler:
         completion.mask += [False] * len(observation)
         completion.turn = []
         if completion.overran:
-            self._evict(completion)
+            self._preempt(completion)
         self._wait(completion)
 
-    def _row(self, completion: Completion, steps: int) -> Row:
+    def _row(self, completion: Completion, steps: int) -> DecodeRow:
         prompt, drawn = completion.prompt, len(completion.logprobs)
         assert prompt.pages is not None
-        return Row(
+        return DecodeRow(
             token=completion.inputs[-1],
             prompt=prompt.index,
             prompt_pages=prompt.pages,
@@ -170,7 +162,7 @@ class Scheduler:
         )
 
     def _append(self, completion: Completion, tokens: list[int], logprobs: list[float]) -> bool:
-        """Up to a stop token. Says whether the completion has stopped."""
+        """Appends tokens up to a stop token, and returns whether the completion has stopped."""
         for count, (token, logprob) in enumerate(zip(tokens, logprobs), 1):
             completion.inputs.append(token)
             completion.turn.append(token)
@@ -185,23 +177,26 @@ class Scheduler:
         return completion.truncated
 
     def _missing_pages(self, completion: Completion) -> int:
-        """For its next steps."""
+        """Returns how many more pages it needs for its next steps."""
         length = min(completion.length + self.decoder.max_steps, completion.cap)
         return max(0, self.layout.own_pages(length) - len(completion.pages))
 
     def _make_room(self) -> None:
-        """Oldest first. The slab holds one completion at the cap, so the oldest always gets to the end."""
+        """Gives running sequences their next pages, and preempts the youngest if there are none.
+
+        The KV cache holds one completion at the cap, so the oldest always gets to the end.
+        """
         for completion in [completion for completion in self.running if self._missing_pages(completion)]:
             while completion in self.running and self._missing_pages(completion) > self.pool.available:
                 if not self._release_unused():
                     youngest = self.running.pop()
-                    self._evict(youngest)
+                    self._preempt(youngest)
                     self._wait(youngest)
             if completion in self.running:
                 completion.pages += self.pool.take(self._missing_pages(completion))
 
     def _admit(self) -> None:
-        """In order of age, while there are rows and pages."""
+        """Starts waiting sequences in order of age, while there are rows and pages."""
         prompts = {completion.prompt for completion in self.running}
         while self.waiting and len(self.running) < self.plan.width:
             completion, prompt = self.waiting[0], self.waiting[0].prompt
@@ -221,7 +216,7 @@ class Scheduler:
                 break
             if lacks_state or needed > self.pool.available:  # with nothing running, the pages are with those who wait
                 released = self._release_unused(keep=completion)
-                assert released, "the slab is too small for one completion"
+                assert released, "the KV cache's memory is too small for one completion"
                 continue
             self._cache_prompt(prompt, prompt_pages, for_state=self.recurrent and completion.state is None)
             self._resume(self.waiting.pop(0))
@@ -229,7 +224,9 @@ class Scheduler:
         self.running.sort(key=lambda completion: completion.index)
 
     def _headroom(self, completion: Completion) -> int:
-        """Pages to leave for all rows to grow, so that a completion decodes long enough to repay its recomputing."""
+        """Returns pages to leave for all rows to grow, so that a completion decodes long enough to repay its
+        recomputing.
+        """
         to_recompute = completion.length - completion.cached
         growth = max(PAGE, to_recompute // 4)
         rows = (*self.running, completion)
@@ -266,7 +263,9 @@ class Scheduler:
         self.running.append(completion)
 
     def _give_state(self, completion: Completion) -> int | None:
-        """A copy of its prompt's, which it then returns; or the prompt's own, if no other completion waits for it."""
+        """Gives it a copy of its prompt's state, and returns the original; or the state itself, if no other waits for
+        it.
+        """
         prompt = completion.prompt
         if self.free_states and self._awaits_state(prompt):
             completion.state = self.free_states.pop()
@@ -290,10 +289,10 @@ class Scheduler:
             completion for completion in (*self.paused, *self.waiting) if completion.pages and completion is not keep
         ]
         if holders:
-            self._evict(max(holders, key=lambda completion: completion.index))
+            self._preempt(max(holders, key=lambda completion: completion.index))
         return bool(holders)
 
-    def _evict(self, completion: Completion) -> None:
+    def _preempt(self, completion: Completion) -> None:
         self.recomputed_tokens += completion.cached
         self._release(completion)
 

@@ -43,7 +43,7 @@ class States:
             tensor[:, self.place[target]] = tensor[:, self.place[source]]
 
     def bring_to_front(self, states: Sequence[int]) -> None:
-        """In any order, with as few moves as possible."""
+        """Moves the states to the front, in any order, with as few moves as possible."""
         wanted, count = set(states), len(states)
         others = (state for state, place in enumerate(self.place) if place < count and state not in wanted)
         for state, other in zip([state for state in states if self.place[state] >= count], list(others)):

@@ -1,7 +1,7 @@
 """The weights as the sampler multiplies by them. The frozen base is never written.
 
-Where the slab has room, layers get disposable dense copies with the adapter merged in. The others use the stored
-weights, with the adapter apart. Neither way rounds a small adapter away in 16 bits.
+Where the KV cache leaves room, layers get a disposable dequantised weight with the adapter merged in. The others use
+the stored weights, with the adapter apart. Neither way rounds a small adapter away in 16 bits.
 """
 
 import contextlib
@@ -21,12 +21,15 @@ ALIGNMENT = 256  # elements, for the copies' addresses
 
 
 def merges_exactly(quantised: bool, itemsize: int) -> bool:
-    """NF4 dequantises to fp32, where the adapter can join it before any rounding. A 16-bit base is rounded already."""
+    """Whether the adapter can be merged into the weights with a single rounding.
+
+    NF4 dequantises to fp32, where the adapter can join it before any rounding. A 16-bit base is rounded already.
+    """
     return quantised or itemsize == 4
 
 
 class Projection:
-    """Linear layers with one input. With a dense copy, they are one product."""
+    """Linear layers with one input. With a dequantised copy, they are one product."""
 
     def __init__(
         self,
@@ -90,43 +93,43 @@ class Projection:
 class DecodingWeights:
     """Every tensor here keeps its address from one `refresh` to the next, so that CUDA graphs stay valid."""
 
-    def __init__(self, policy: Policy, slab: Tensor, split_products: bool = False) -> None:
-        self.adapter, self.slab, self.dense_copies = policy.adapter, slab, policy.paths.dense_copies
+    def __init__(self, policy: Policy, memory: Tensor, split_products: bool = False) -> None:
+        self.adapter, self.memory, self.dequantised_weights = policy.adapter, memory, policy.paths.dequantised_weights
         self.cast_adapter = self.adapter.weights.to(policy.hardware.dtype)
         pairs = self.adapter.pairs(self.adapter.named(self.cast_adapter))
-        noise = dither_noise(max(outputs for outputs, _ in policy.spec.linears.values()), slab.device)
+        noise = dither_noise(max(outputs for outputs, _ in policy.spec.linears.values()), memory.device)
         siblings: list[Sequence[AdaptedLinear]] = [[layer] for layer in self.adapter.linears.values()]
-        if policy.own:
+        if policy.fused:
             siblings = [
-                part for x in policy.own.layers for part in (x.mixer.inputs, [x.mixer.out], x.gate_up, [x.down])
+                part for x in policy.fused.layers for part in (x.mixer.inputs, [x.mixer.out], x.gate_up, [x.down])
             ]
         # By its first layer.
         self.projections = {
             part[0]: Projection(part, pairs, noise, policy.paths.decode_kernels, split_products) for part in siblings
         }
-        self.copied: list[tuple[int, Projection]] = []  # with where each begins, from the slab's end downwards
+        self.copied: list[tuple[int, Projection]] = []  # with where each begins, from the end of the memory downwards
 
     def refresh(self, reserved: int) -> None:
-        """Takes up the adapter's present weights, and fills the slab with copies down to element `reserved`."""
-        self.give_up(len(self.slab))
+        """Takes up the adapter's present weights, and dequantises into the memory above element `reserved`."""
+        self.drop_copies(len(self.memory))
         self.cast_adapter.copy_(self.adapter.weights)
-        end = len(self.slab)
+        end = len(self.memory)
         # The smallest first: byte for byte, they save the most kernel launches.
         for projection in sorted(self.projections.values(), key=lambda projection: projection.elements):
             start = (end - projection.elements) // ALIGNMENT * ALIGNMENT
-            if self.dense_copies and projection.mergeable and start >= reserved:
-                projection.merge_into(self.slab[start : start + projection.elements])
+            if self.dequantised_weights and projection.mergeable and start >= reserved:
+                projection.merge_into(self.memory[start : start + projection.elements])
                 self.copied.append((start, projection))
                 end = start
 
-    def give_up(self, reserved: int) -> None:
+    def drop_copies(self, reserved: int) -> None:
         """Drops the copies that lie below element `reserved`."""
         while self.copied and self.copied[-1][0] < reserved:
             self.copied.pop()[1].copy = None
 
     @contextlib.contextmanager
     def for_prefill(self) -> Iterator[None]:
-        """Even a short pass then dequantises in parts, so that no whole weight lies beside a graph's."""
+        """Makes even a short pass dequantise in parts, so that no whole weight lies beside a graph's."""
         try:
             for projection in self.projections.values():
                 projection.prefilling = True
@@ -136,7 +139,7 @@ class DecodingWeights:
                 projection.prefilling = False
 
     @contextlib.contextmanager
-    def in_stock_layers(self) -> Iterator[None]:
+    def in_transformers_modules(self) -> Iterator[None]:
         try:
             for layer, projection in self.projections.items():
                 layer.stand_in = projection.single

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from grpo_lite.base.errors import InputError, suggest
+from grpo_lite.base.wording import option
 from grpo_lite.model.adapter_files import CONFIG, WEIGHTS
 from grpo_lite.run.checkpoints import SUMS
 from grpo_lite.run.files import digest
@@ -18,47 +19,54 @@ ATTEMPTS = 5
 
 @contextlib.contextmanager
 def copy_of_adapter(folder: RunFolder, choice: str | None) -> Iterator[tuple[Path, int]]:
-    """Of the finished adapter, or of the checkpoint that `last`, `best`, a step or a name picks; and its step."""
+    """Yields a copy of the finished adapter, or of the checkpoint that `last`, `best` or a step picks, and its step."""
     with tempfile.TemporaryDirectory(prefix="grpo-lite-") as scratch:
         for _ in range(ATTEMPTS):
             source, step = _pick(folder, choice)
             if not (problem := _copy(folder, source, Path(scratch))):
                 break
         else:
-            other = "--checkpoint last" if source.name == "adapter" else "another with --checkpoint"
+            other = (
+                f"{option('checkpoint', 'last')}"
+                if source.name == "adapter"
+                else f"another with {option('checkpoint')}"
+            )
             raise InputError(f"{source} is damaged ({problem}). Choose {other}.")
         yield Path(scratch), step
 
 
 def _pick(folder: RunFolder, choice: str | None) -> tuple[Path, int]:
     info, found = folder.info(), folder.checkpoints()
+    resuming = f"`train` and {option('resume', True)}"
     if info["finished"]:
         step = info["adapter"]["step"] if info.get("adapter") else folder.recipe().train.steps
         if choice is None or (step not in found and choice in ("last", str(step))):
             return folder.path / "adapter", step
     if not found:
         state = (
-            "has no checkpoint left. Leave out --checkpoint"
+            f"has no checkpoint left. Leave out {option('checkpoint')}"
             if info["finished"]
-            else "is unfinished and has no checkpoint yet. Continue it with `train --resume`"
+            else f"is unfinished and has no checkpoint yet. Continue it with {resuming}"
         )
         raise InputError(f"{folder.path} {state}.")
     if choice is None:
         raise InputError(
-            f"{folder.path} is unfinished. Continue it with `train --resume`, "
-            f"or use what there is with --checkpoint last (step {max(found)})."
+            f"{folder.path} is unfinished. Continue it with {resuming}, "
+            f"or use what there is with {option('checkpoint', 'last')} (step {max(found)})."
         )
     names = {"last": max(found), "best": folder.best_step()} | {path.name: step for step, path in found.items()}
     chosen = int(choice) if choice.isdecimal() else names.get(Path(choice).name, -1)
     if chosen is None:
-        raise InputError("No checkpoint of this run was evaluated, so none is best. Use --checkpoint last.")
+        raise InputError(
+            f"No checkpoint of this run was evaluated, so none is best. Use {option('checkpoint', 'last')}."
+        )
     if chosen not in found:
         raise InputError(f"{folder.path} has no checkpoint '{choice}'. {suggest('', names)}")
     return found[chosen], chosen
 
 
 def _copy(folder: RunFolder, source: Path, target: Path) -> str | None:
-    """What is wrong with the copy, if anything. The finished adapter of format 1 has no checksums."""
+    """Returns what is wrong with the copy, if anything. The finished adapter of format 1 has no checksums."""
     try:
         if source.name == "adapter":
             sums = folder.info().get("adapter", {}).get("sha256")

@@ -8,6 +8,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from grpo_lite.migrations.checkpoints import with_present_names
 from grpo_lite.model.adapter_files import CONFIG, WEIGHTS, read_tensors, write_adapter
 from grpo_lite.model.policy import Policy
 from grpo_lite.run.files import digest, discard, to_json, whole_folder
@@ -28,7 +29,7 @@ def write_policy(folder: Path, policy: Policy, base: str, revision: str | None) 
 
 
 def write(run: RunFolder, saved: Checkpoint, policy: Policy, base: str, revision: str | None) -> None:
-    """The adapter's weights come from `policy`."""
+    """Writes a checkpoint. The adapter's weights come from `policy`."""
     tensors = {f"{kind}/{key}": tensor for kind, named in saved.tensors.items() for key, tensor in named.items()}
     with whole_folder(run.checkpoint_path(saved.state["step"]), run.set_aside) as folder:
         write_policy(folder, policy, base, revision)
@@ -39,7 +40,7 @@ def write(run: RunFolder, saved: Checkpoint, policy: Policy, base: str, revision
 
 
 def damage(path: Path) -> str | None:
-    """What is wrong with the checkpoint's files, if anything."""
+    """Returns what is wrong with the checkpoint's files, if anything."""
     try:
         sums = json.loads((path / SUMS).read_bytes())
         return next((f"{name} has changed" for name in FILES if digest(path / name) != sums[name]), None)
@@ -54,7 +55,7 @@ def read(path: Path) -> Checkpoint:
     for name, tensor in load_file(path / TENSORS).items():
         kind, _, key = name.partition("/")
         tensors.setdefault(kind, {})[key] = tensor
-    return Checkpoint(json.loads((path / STATE).read_bytes()), tensors)
+    return Checkpoint(with_present_names(json.loads((path / STATE).read_bytes())), tensors)
 
 
 def prune(run: RunFolder, path: Path) -> None:
@@ -66,7 +67,10 @@ def prune(run: RunFolder, path: Path) -> None:
 
 
 def began_with_another(run: RunFolder, adapter: Path) -> bool:
-    """Format 1 kept no hash of its starting adapter, but each checkpoint has a copy of it as the reference."""
+    """Whether the run began with another adapter than this.
+
+    Format 1 kept no hash of its starting adapter, but each checkpoint has a copy of it as the reference.
+    """
     path = next((path for path in reversed(run.checkpoints().values()) if not damage(path)), None)
     if path is None or not (adapter / WEIGHTS).is_file():
         return False

@@ -18,7 +18,7 @@ PARTIAL = ".partial"
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: NaN and infinities become null."""
+    """Returns strict JSON: NaN and infinities become null."""
 
     def finite(item: Any) -> Any:
         if isinstance(item, dict):
@@ -66,7 +66,7 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Renamed first, so that a half-deleted folder never goes by its old name."""
+    """Deletes a folder. It is renamed first, so that a half-deleted folder never goes by its old name."""
     if folder.exists():
         doomed = folder.with_name(f".{folder.name}.old{PARTIAL}")
         shutil.rmtree(doomed, ignore_errors=True)
@@ -75,7 +75,7 @@ def discard(folder: Path) -> None:
 
 @contextlib.contextmanager
 def scratch_folder(path: Path) -> Iterator[Path]:
-    """Gone afterwards, unless it has been renamed."""
+    """Yields a folder that is gone afterwards, unless it has been renamed."""
     path.mkdir(parents=True)
     try:
         yield path

@@ -13,14 +13,16 @@ from typing import Any
 import filelock
 
 from grpo_lite.base.errors import InputError, brief
+from grpo_lite.base.wording import option
 from grpo_lite.recipe import Recipe, load_recipe
 from grpo_lite.recipe.load import recipe_from
+from grpo_lite.recipe.stored import with_older_values
 from grpo_lite.run.files import PARTIAL, to_json, whole_file, write_whole
 from grpo_lite.run.results import best_step
 
 log = logging.getLogger(__name__)
 
-FORMAT = 3
+FORMAT = 4
 SET_ASIDE = "set-aside"
 LOCK = ".lock"
 MANIFEST = "grpo_lite.json"  # in an export
@@ -30,7 +32,7 @@ LOGS = {METRICS: {"reward", "step_time"}, COMPLETIONS: {"prompt", "completion"},
 
 
 def default_folder(name: str, resume: bool) -> Path:
-    """`runs/NAME`, `runs/NAME-2` and so on: the first free one, or to resume the last one taken."""
+    """Returns `runs/NAME`, `runs/NAME-2` and so on: the first free one, or to resume the last one taken."""
     paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
     taken = None
     while not RunFolder(path := next(paths)).is_empty:
@@ -40,14 +42,16 @@ def default_folder(name: str, resume: bool) -> Path:
     if not taken:  # starting afresh here could waste hours beside the run that was meant
         others = ", ".join(str(info.parent) for info in sorted(Path("runs").glob("*/run.json")))
         raise InputError(
-            f"There is no run in {path} to resume. Name its folder with --out, or leave out --resume."
-            + f" Runs here: {brief(others)}." * bool(others)
+            f"There is no run in {path} to resume. "
+            f"Name its folder with {option('out')}, or leave out {option('resume', True)}."
+            + f" Runs here: {brief(others)}."
+            * bool(others)
         )
     return taken
 
 
 def pinned(recipe: Recipe, info: dict[str, Any] | None) -> Recipe:
-    """The recipe with the base model held at the commit that the run began with."""
+    """Returns the recipe with the base model held at the commit that the run began with."""
     if not info or not info["base_revision"] or Path(recipe.model.name).is_dir():
         return recipe
     return recipe.with_model(revision=info["base_revision"])
@@ -75,7 +79,7 @@ class RunFolder:
     def info(self) -> dict[str, Any]:
         if not self.is_run:
             raise InputError(
-                f"{self.path} is not a run folder: it has no run.json. Give the --out of `grpo-lite train`."
+                f"{self.path} is not a run folder: it has no run.json. Give the folder that `train` wrote."
             )
         try:
             info = json.loads((self.path / "run.json").read_bytes())
@@ -98,21 +102,30 @@ class RunFolder:
         return pinned(load_recipe(self.path / "recipe.yaml", overrides), info)
 
     def recorded_recipe(self) -> Recipe:
-        """What the run was last trained by, whatever has been done to `recipe.yaml` since. Format 1 has only that."""
+        """Returns what the run was last trained by, whatever has been done to `recipe.yaml` since.
+
+        Format 1 has only that.
+        """
         info = self.info()
-        return pinned(recipe_from(info["recipe"], self.path.absolute()), info) if "recipe" in info else self.recipe()
+        if "recipe" not in info:
+            return self.recipe()
+        return pinned(recipe_from(with_older_values(info["recipe"]), self.path.absolute()), info)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """An operating-system lock, which ends with its process however that ends."""
+        """Holds an operating-system lock, which ends with its process however that ends."""
         lock = filelock.FileLock(self.path / LOCK, timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout:
-            raise InputError(f"Another trainer is using {self.path}. Stop it, or choose another --out.") from None
+            raise InputError(
+                f"Another trainer is using {self.path}. Stop it, or choose another {option('out')}."
+            ) from None
         except OSError as error:
-            raise InputError(f"Cannot write to {self.path} ({error.strerror}). Choose another --out.") from error
+            raise InputError(
+                f"Cannot write to {self.path} ({error.strerror}). Choose another {option('out')}."
+            ) from error
         try:
             yield
         finally:
@@ -126,7 +139,7 @@ class RunFolder:
         return list(self.entries(name))
 
     def entries(self, name: str) -> Iterator[dict[str, Any]]:
-        """Of a log, leaving out the lines that cannot be read."""
+        """Yields the entries of a log, leaving out the lines that cannot be read."""
         return (entry for entry, _ in self._lines(name) if entry)
 
     def _lines(self, name: str) -> Iterator[tuple[dict[str, Any] | None, bytes]]:
@@ -156,7 +169,7 @@ class RunFolder:
                 file.writelines(line.rstrip() + b"\n" for entry, line in self._lines(name) if stays(entry))
 
     def set_aside(self, path: Path) -> None:
-        """Instead of deleting what someone might want back."""
+        """Moves something into `set-aside`, instead of deleting what someone might want back."""
         target = path.rename(self._place_aside(path.name))
         log.warning("Moved %s to %s.", path, target)
 
@@ -172,7 +185,7 @@ class RunFolder:
         return self.path / "checkpoints" / f"step-{step:06d}"
 
     def checkpoints(self) -> dict[int, Path]:
-        """By step, oldest first."""
+        """Returns the checkpoints by step, oldest first."""
         found = (re.fullmatch(r"step-(\d{6}|[1-9]\d{6,})", path.name) for path in self.path.glob("checkpoints/step-*"))
         return {step: self.checkpoint_path(step) for step in sorted(int(match[1]) for match in found if match)}
 

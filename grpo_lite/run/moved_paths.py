@@ -2,18 +2,19 @@
 
 import glob
 import os
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from grpo_lite.base.errors import InputError
+from grpo_lite.base.wording import override
 from grpo_lite.recipe import Recipe
-from grpo_lite.recipe.values import file_of, local_paths
+from grpo_lite.recipe.paths import local_paths
+from grpo_lite.recipe.values import file_of
 
 
 def require_paths(recipe: Recipe, run: Path, needed: Sequence[str] = ("",)) -> None:
-    """Of the keys that begin with one of `needed`."""
-    paths = local_paths(recipe.model_dump())
+    """Raises if a path is gone, under any key that begins with one of `needed`."""
+    paths = local_paths(recipe)
     gone = {
         key: value
         for key, value in paths.items()
@@ -21,13 +22,13 @@ def require_paths(recipe: Recipe, run: Path, needed: Sequence[str] = ("",)) -> N
     }
     if gone:
         listing = ", ".join(f"{file_of(value)} ({key})" for key, value in gone.items())
-        options = " ".join(f"--set {shlex.quote(f'{key}={_guess(value, run)}')}" for key, value in gone.items())
+        options = override(*(f"{key}={_guess(value, run)}" for key, value in gone.items()))
         what = "The run's base model is missing" if "model.name" in gone else "Files that this run needs are missing"
         raise InputError(f"{what}: {listing}. If the project has moved, add: {options}")
 
 
 def _guess(value: str, run: Path) -> str:
-    """The same file near the run's new place, if it is there."""
+    """Returns the same file near the run's new place, if it is there."""
     file = file_of(value)
     parts, function = Path(file).parts, value.removeprefix(file)
     for start in range(1, len(parts)):

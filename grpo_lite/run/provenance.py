@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from grpo_lite.base.wording import override
 from grpo_lite.recipe import Recipe
 from grpo_lite.run.checkpoints import began_with_another
 from grpo_lite.run.files import digest
@@ -31,7 +32,10 @@ def _folder(recipe: Recipe, key: str) -> str | None:
 
 
 def _read(folder: str, key: str, known: Files) -> Files:
-    """Hashing a large model takes a while, so a file that has not been touched is not read again."""
+    """Hashes a model's files.
+
+    Hashing a large model takes a while, so a file that has not been touched is not read again.
+    """
     files = {}
     for path in sorted({path for pattern in PATTERNS[key] for path in Path(folder).glob(pattern) if path.is_file()}):
         stat, earlier = path.stat(), known.get(path.name, {})
@@ -41,13 +45,16 @@ def _read(folder: str, key: str, known: Files) -> Files:
 
 
 def describe(recipe: Recipe, info: dict[str, Any] | None) -> dict[str, Files]:
-    """For `run.json`. A Hub model is held by its commit instead."""
+    """Returns the hashes of local model folders, for `run.json`. A Hub model is held by its commit instead."""
     known = (info or {}).get("model_files", {})
     return {key: _read(folder, key, known.get(key, {})) for key in PATTERNS if (folder := _folder(recipe, key))}
 
 
 def difference(recipe: Recipe, run: RunFolder, key: str) -> str | None:
-    """How the folder under `key` differs from what the run began with. Of its base model, format 1 kept no record."""
+    """Returns how the folder under `key` differs from what the run began with.
+
+    Of its base model, format 1 kept no record.
+    """
     known, folder = run.info().get("model_files", {}).get(key), _folder(recipe, key)
     if known is None:
         replaced = key == "model.adapter" and folder and began_with_another(run, Path(folder))
@@ -64,4 +71,4 @@ def difference(recipe: Recipe, run: RunFolder, key: str) -> str | None:
 
 
 def remedy(key: str) -> str:
-    return f"Restore it, or point to the original with --set {key}=FOLDER."
+    return f"Restore it, or point to the original with {override(f'{key}=FOLDER')}."

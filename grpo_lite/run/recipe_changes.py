@@ -7,27 +7,20 @@ from typing import Any
 
 from grpo_lite.base.functions import IN_MEMORY
 from grpo_lite.recipe import Recipe
+from grpo_lite.recipe.keys import rules_at
 from grpo_lite.recipe.sharing import HIDDEN, shareable
 from grpo_lite.recipe.values import flatten
 
 Change = dict[str, Any]  # `key` went from `old` to `new` after `step`. Its values are fit to be shared.
 
-# These leave the training as it is. Data and local models are compared by their contents instead.
-_NEUTRAL = re.compile(
-    r"runtime\..*|train\.(steps|epochs|save_every|keep_checkpoints|log_to.*)|eval\.(every|samples|metric|full_marks)"
-    r"|data\.(train|eval|map|columns|encoding|delimiter|bad_rows|max_prompt_tokens).*|rewards\.\d+\.timeout"
-    r"|sft\.data.*|rollout\.tool_(timeout|processes)"
-)
-# These change it from here on, and are what our own warnings advise.
-_ADVISED = re.compile(
-    r"rollout\.(max_new_tokens|group_size|temperature|stop.*|max_turns|dynamic_sampling|max_resamples)|train\.learning_rate"
-    r"|loss\.(beta|type)|train\.updates_per_rollout|rewards\..*"
-)
+
+def _on_resume(key: str) -> str | None:
+    return rules_at(Recipe, key).resume
 
 
 def _differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
     before, after = (dict(flatten(recipe.model_dump())) for recipe in (old, new))
-    pairs = {key: (before.get(key), after.get(key)) for key in before | after if not _NEUTRAL.fullmatch(key)}
+    pairs = {key: (before.get(key), after.get(key)) for key in before | after if _on_resume(key) != "free"}
     # To a chat template, a variable that is false is not the same as one that is missing.
     changed = {
         key for key, (was, now) in pairs.items() if (was or 0) != (now or 0) or ("kwargs." in key and was != now)
@@ -36,18 +29,21 @@ def _differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
 
 
 def _moved(key: str, old: Any, new: Any) -> bool:
-    if key.startswith("rollout.") and any(str(value).startswith(IN_MEMORY) for value in (old, new)):
-        return str(old).rpartition(":")[2] == str(new).rpartition(":")[2]  # between a notebook and a file
-    if not (isinstance(old, str) and isinstance(new, str) and os.path.isabs(old) and os.path.isabs(new)):
+    """Whether a path names the same thing in another place."""
+    rules = rules_at(Recipe, key)
+    if not (rules.path and isinstance(old, str) and isinstance(new, str)):
         return False
-    return (key.endswith((".name", ".adapter", ".chat_template")) or key.startswith("rollout.")) and os.path.basename(
-        old
-    ) == os.path.basename(new)
+    if rules.resume == "fixed" and (old.startswith(IN_MEMORY) or new.startswith(IN_MEMORY)):
+        return old.rpartition(":")[2] == new.rpartition(":")[2]  # between a notebook and a file
+    return os.path.isabs(old) and os.path.isabs(new) and os.path.basename(old) == os.path.basename(new)
 
 
 def forbidden(old: Recipe, new: Recipe, hashed: Sequence[str]) -> list[str]:
-    """In words. The keys in `hashed` name folders whose contents are checked, so those may be anywhere."""
-    found = {key: pair for key, pair in _differences(old, new).items() if not _ADVISED.fullmatch(key)}
+    """Describes each change that a resume may not make.
+
+    The keys in `hashed` name folders whose contents are checked, so those may be anywhere.
+    """
+    found = {key: pair for key, pair in _differences(old, new).items() if _on_resume(key) == "fixed"}
     for key in ("model.name", "model.adapter"):
         was, now = (getattr(recipe.model, key.removeprefix("model.")) for recipe in (old, new))
         if key in hashed and now and os.path.isabs(now):
@@ -63,7 +59,7 @@ def made(old: Recipe, new: Recipe, step: int) -> list[Change]:
     shown = [dict(flatten(shareable(recipe))) for recipe in (old, new)]
     changes = []
     for key, values in _differences(old, new).items():
-        if _ADVISED.fullmatch(key):
+        if _on_resume(key) == "recorded":
             was, now = (None if value is None else side.get(key, HIDDEN) for side, value in zip(shown, values))
             changes.append(
                 {"step": step, "key": key if key in shown[0] | shown[1] else "rewards", "old": was, "new": now}
@@ -72,7 +68,10 @@ def made(old: Recipe, new: Recipe, step: int) -> list[Change]:
 
 
 def merged(earlier: Sequence[Change], later: Sequence[Change], step: int) -> list[Change]:
-    """The record of a run that goes on after `step`. Changes made later were undone, and now apply from there."""
+    """Returns the record of a run that goes on after `step`.
+
+    Changes made later were undone, and now apply from there.
+    """
     record = [change for change in earlier if change["step"] < step]
     pending: dict[str, Change] = {}
     for change in (*(change for change in earlier if change["step"] >= step), *later):

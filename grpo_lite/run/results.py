@@ -13,7 +13,7 @@ Evaluation = dict[str, Any]  # a line of `evaluations.jsonl`
 
 
 def paired_accuracy_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:
-    """Bonett and Price's adjusted Wald interval. The plain one has no width when no row changes."""
+    """Returns Bonett and Price's adjusted Wald interval. The plain one has no width when no row changes."""
     n = len(before) + 2
     gained = (sum(a > b for b, a in zip(before, after, strict=True)) + 1) / n
     lost = (sum(a < b for b, a in zip(before, after)) + 1) / n
@@ -22,7 +22,7 @@ def paired_accuracy_interval(before: Sequence[float], after: Sequence[float]) ->
 
 
 def paired_mean_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float] | None:
-    """Student's t interval for the mean difference; None under five rows."""
+    """Returns Student's t interval for the mean difference; None under five rows."""
     differences = [a - b for b, a in zip(before, after, strict=True)]
     if (df := len(differences) - 1) < 4:
         return None
@@ -37,7 +37,7 @@ def has_accuracy(evaluation: Evaluation) -> bool:
 
 
 def meaningful(evaluation: Evaluation) -> list[str]:
-    """The measures to show. The others are in the files only because programs may read them."""
+    """Returns the measures to show. The others are in the files only because programs may read them."""
     if "measures" in evaluation:
         return evaluation["measures"]
     return [name for name in evaluation["rows"] if has_accuracy(evaluation) or name in ("reward", "truncated")]
@@ -49,7 +49,7 @@ def _mean(values: Sequence[float | None]) -> float | None:
 
 
 def means(evaluation: Evaluation) -> dict[str, Any]:
-    """Each over the rows that it scored."""
+    """Returns each measure's mean over the rows that it scored."""
     return {"step": evaluation["step"], **{name: _mean(rows) for name, rows in evaluation["rows"].items()}}
 
 
@@ -72,13 +72,13 @@ def unscored(evaluation: Evaluation) -> int:
 
 
 def headline(evaluation: Evaluation) -> float | None:
-    """What makes one checkpoint better than another; None if too few rows were scored to say."""
+    """Returns what makes one checkpoint better than another; None if too few rows were scored to say."""
     enough = unscored(evaluation) <= MAX_UNSCORED * len(evaluation["rows"]["reward"])
     return means(evaluation)[deciding(evaluation)] if enough else None
 
 
 def comparable(evaluations: Sequence[Evaluation], step: int | None = None) -> list[Evaluation]:
-    """By step: the latest evaluation, or that of `step`, and the earlier ones made under the same conditions."""
+    """Returns the latest evaluation, or that of `step`, after the earlier ones made under the same conditions."""
     if not (ends := [entry for entry in evaluations if entry["step"] == step or (step is None and entry["step"])]):
         return list(evaluations[-1:]) if step is None else []
     same = [entry for entry in evaluations if entry.get("conditions") == ends[-1].get("conditions")]
@@ -91,14 +91,14 @@ def comparable(evaluations: Sequence[Evaluation], step: int | None = None) -> li
 
 
 def best_step(evaluations: Sequence[Evaluation], among: Container[int]) -> int | None:
-    """The one with the best held-out score; of equals, the latest."""
+    """Returns the one with the best held-out score; of equals, the latest."""
     scores = {entry["step"]: headline(entry) for entry in comparable(evaluations) if entry["step"] in among}
     scored = [(score, step) for step, score in scores.items() if score is not None]
     return max(scored)[1] if scored else None
 
 
 def comparison(evaluations: Sequence[Evaluation], step: int | None = None) -> dict[str, Any] | None:
-    """Of a run's log, if it holds the starting model and a later one under the same conditions."""
+    """Compares a run's start with a later evaluation, if its log has both under the same conditions."""
     alike = comparable(evaluations, step)
     return compare(alike) if len(alike) > 1 and alike[0]["step"] == 0 else None
 
@@ -109,7 +109,7 @@ def _paired(before: Sequence[float | None], after: Sequence[float | None]) -> tu
 
 
 def compare(evaluations: Sequence[Evaluation]) -> dict[str, Any]:
-    """The contents of `eval.json`: the first evaluation against the last, on the rows that were scored in both."""
+    """Returns the contents of `eval.json`: the first evaluation against the last, on the rows scored in both."""
     first, last = evaluations[0], evaluations[-1]
     rows, parts = len(last["rows"]["reward"]), last.get("rewards", {})
     # A total cannot be compared with one that lacks a part.
@@ -144,7 +144,10 @@ def compare(evaluations: Sequence[Evaluation]) -> dict[str, Any]:
 
 
 def reward_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float] | None:
-    """A reward with two values is an accuracy in other units, and the t interval is too narrow for one."""
+    """Returns the 95% interval of the gain in reward.
+
+    A reward with two values is an accuracy in other units, and the t interval is too narrow for one.
+    """
     values = {*before, *after}
     if len(values) != 2 or len(before) < 5:
         return paired_mean_interval(before, after)

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from grpo_lite.base.errors import InputError
+from grpo_lite.base.wording import option, override
 from grpo_lite.recipe import Recipe
 from grpo_lite.run import checkpoints, provenance, recipe_changes
 from grpo_lite.run.folder import METRICS, RunFolder, pinned
@@ -19,9 +20,12 @@ def admit(folder: RunFolder, recipe: Recipe, resume: bool, locked: bool = False)
             log.warning("%s holds no run yet: starting one.", folder.path)
         return None
     if not folder.is_run:
-        raise InputError(f"{folder.path} exists and is not an empty folder. Choose another --out.")
+        raise InputError(f"{folder.path} exists and is not an empty folder. Choose another {option('out')}.")
     if not resume:
-        raise InputError(f"{folder.path} already holds a run. Add --resume to continue it, or choose another --out.")
+        raise InputError(
+            f"{folder.path} already holds a run. Add {option('resume', True)} to continue it, "
+            f"or choose another {option('out')}."
+        )
     info = folder.info()
     require_paths(recipe, folder.path)
     if earlier := earlier_recipe(folder):
@@ -40,7 +44,7 @@ def admit(folder: RunFolder, recipe: Recipe, resume: bool, locked: bool = False)
 
 
 def earlier_recipe(folder: RunFolder) -> Recipe | None:
-    """None for a new run, and for one of format 1 whose only copy is damaged."""
+    """Returns the run's recipe, or None for a new run and for one of format 1 whose only copy is damaged."""
     try:
         return folder.recorded_recipe()
     except InputError:
@@ -48,7 +52,7 @@ def earlier_recipe(folder: RunFolder) -> Recipe | None:
 
 
 def require_same_data(info: dict[str, Any] | None, fingerprints: dict[str, str]) -> None:
-    """Format 1 has no fingerprint of the columns."""
+    """Refuses to resume on other data. Format 1 has no fingerprint of the columns."""
     if info and info["data"].get("mix") != fingerprints.get("mix"):
         raise InputError("Cannot resume: the weights of the sources in data.train have changed. Change them back.")
     if info and info["data"].get("sft") != fingerprints.get("sft"):
@@ -66,7 +70,7 @@ def require_same_data(info: dict[str, Any] | None, fingerprints: dict[str, str])
 
 
 def find_checkpoint(folder: RunFolder, recipe: Recipe) -> checkpoints.Checkpoint | None:
-    """The newest whole one."""
+    """Returns the newest checkpoint that is not damaged."""
     found = folder.checkpoints()
     for step, path in reversed(found.items()):
         if problem := checkpoints.damage(path):
@@ -75,11 +79,12 @@ def find_checkpoint(folder: RunFolder, recipe: Recipe) -> checkpoints.Checkpoint
             raise InputError(f"This run is at step {step} already. Set train.steps to at least that.")
         else:
             return checkpoints.read(path)
-    if (folder.path / "adapter").exists() and (found or folder.info().get("adapter", {}).get("step") != 0):
+    adapter = folder.path / "adapter"
+    if adapter.exists() and (found or folder.info().get("adapter", {}).get("step") != 0):
         state = "damaged" if found else "gone"
         raise InputError(
             f"The checkpoints of {folder.path} are {state}, and starting over would replace its finished adapter. "
-            f"To train on, start a new run with --set model.adapter={folder.path / 'adapter'}."
+            f"To train on, start a new run with {override(f'model.adapter={adapter}')}."
         )
     if folder.read(METRICS):
         log.warning("%s has no whole checkpoint: starting again from step 1, with its logs set aside.", folder.path)

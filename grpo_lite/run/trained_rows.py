@@ -20,7 +20,7 @@ def write(run: Path, step: int, ids: Iterable[str]) -> None:
 
 
 def read(run: Path, step: int = 0) -> frozenset[str] | None:
-    """The ids of all rows trained on up to `step` at least; None if the run has no sound record of that."""
+    """Returns the ids of all rows trained on up to `step` at least; None if the run has no sound record of that."""
     try:
         record = json.loads((run / FILE).read_bytes())
         sound = record["step"] >= step and record["sha256"] == _checksum(record["step"], record["ids"])
@@ -30,6 +30,6 @@ def read(run: Path, step: int = 0) -> frozenset[str] | None:
 
 
 def inherited(adapter: str | None) -> frozenset[str]:
-    """Those that a starting adapter was trained on, if it lies in a run's folder."""
+    """Returns those that a starting adapter was trained on, if it lies in a run's folder."""
     records = (read(folder) for folder in Path(adapter).parents[:2]) if adapter else ()
     return next((ids for ids in records if ids is not None), frozenset())

@@ -36,7 +36,7 @@ def guest_source() -> str:
 
 
 def read_message(line: str | bytes) -> Message:
-    """The code may have written it."""
+    """Parses a message with care, since the code under test may have written it."""
     try:
         if len(line) <= MAX_MESSAGE and isinstance(message := json.loads(line), dict):
             return message

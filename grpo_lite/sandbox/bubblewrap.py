@@ -30,7 +30,10 @@ serve()
 
 
 def _no_processes() -> bytes:
-    """A seccomp filter that allows threads. Memory is limited for each process, and RLIMIT_NPROC spares root."""
+    """Returns a seccomp filter that allows threads.
+
+    Memory is limited for each process, and RLIMIT_NPROC spares root.
+    """
     load, if_equal, if_above, if_set, give = 0x20, 0x15, 0x25, 0x45, 0x06
     allow, refuse, unknown = 0x7FFF0000, 0x50000 | errno.EPERM, 0x50000 | errno.ENOSYS
     processor, clone, forbidden = _CALLS[platform.machine()]
@@ -99,7 +102,10 @@ class Bubblewrap:
             self.seconds_left -= time.monotonic() - started
 
     def _exchange(self, outgoing: bytes, seconds: float) -> Message:
-        """Neither side can make this wait for longer, by not reading or by not writing."""
+        """Sends a message, and returns the answer.
+
+        Neither side can make this wait for longer, by not reading or by not writing.
+        """
         deadline, incoming, stdin = time.monotonic() + seconds, bytearray(), self.process.stdin
         os.set_blocking(stdin.fileno(), False)
         with selectors.DefaultSelector() as selector:

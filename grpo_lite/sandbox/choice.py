@@ -15,7 +15,7 @@ SANDBOXES: dict[str, Any] = {"bubblewrap": Bubblewrap, "WebAssembly": WebAssembl
 
 @functools.cache
 def sandbox_name() -> str:
-    """The first that runs a line of code. If none does, this refuses: there is no third way."""
+    """Returns the first sandbox that runs a line of code. If none does, it refuses: code never runs outside one."""
     problems = []
     for name, kind in SANDBOXES.items():
         try:

@@ -31,7 +31,7 @@ OPERATIONS: dict[str, Any] = {
 
 
 def encode(value: Any, refer: Callable[[Any], int]) -> Any:
-    """As JSON. What is not plain data stays where it is, and `refer` gives it a number."""
+    """Encodes a value as JSON. What is not plain data stays where it is, and `refer` gives it a number."""
     if isinstance(value, int) and value.bit_length() > 4000:  # Python refuses to read very long decimals
         return ["int", hex(value)]
     if isinstance(value, range):
@@ -70,7 +70,7 @@ class Output(io.BytesIO):
         return len(data)
 
     def close(self) -> None:
-        """It is read afterwards."""
+        """Does nothing, since the output is read afterwards."""
 
 
 def redirect(given: str = "") -> Output:
@@ -105,7 +105,7 @@ class Solution:
         return reply | ({"printed": printed.getvalue().decode(errors="replace")} if message["do"] == "run" else {})
 
     def run(self, message: Message) -> Message:
-        """As a program. With `echo`, a closing expression is printed, as in a notebook."""
+        """Runs the code as a program. With `echo`, a closing expression is printed, as in a notebook."""
         code, last = message["code"], None
         if message.get("echo"):
             import ast
@@ -119,7 +119,7 @@ class Solution:
         return {}
 
     def load(self, message: Message) -> Message:
-        """As a module, so that `if __name__ == "__main__"` does not run."""
+        """Loads the code as a module, so that `if __name__ == "__main__"` does not run."""
         sys.modules["solution"] = module = type(sys)("solution")
         self.names = vars(module)
         return self.run(message)
@@ -225,7 +225,7 @@ def check(job: Message, ask: Callable[[Message], Message]) -> Message:
 
 
 def serve() -> None:
-    """Over pipes: one line of JSON for each message."""
+    """Answers over pipes, with one line of JSON for each message."""
     incoming, outgoing = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
     for stream in (0, 1):
         os.dup2(2, stream)

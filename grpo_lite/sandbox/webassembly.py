@@ -39,7 +39,7 @@ def _setup_code() -> str:
 
 @functools.cache
 def _image_path() -> Path:
-    """Of an image with the usual modules imported, which is slow to make and so is kept."""
+    """Returns the path of an image with the usual modules imported, which is slow to make and so is kept."""
     made_of = _setup_code() + IMPORTED + importlib.metadata.version("pyeryx") + platform.node()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "grpo-lite")
     return folder / f"sandbox-{hashlib.sha256(made_of.encode()).hexdigest()[:16]}.bin"
@@ -71,7 +71,7 @@ def _open_session(memory_mb: int) -> None:
 
 
 def _answer(text: str, seconds: float) -> str | None:
-    """None if it ran out of time."""
+    """Returns the guest's answer, or None if it ran out of time."""
     _session.execution_timeout_ms = max(1, int(1000 * seconds))
     try:
         result = _session.execute(f"result = _side.answer({text!r})").result

@@ -1,9 +1,9 @@
-"""Everything that can be checked before weights load: data, model files, prompts and a trial of each reward."""
+"""Opening a task, and checking all that can be checked before weights load: rows, prompts, tools and rewards."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from grpo_lite.base.errors import InputError
@@ -11,30 +11,72 @@ from grpo_lite.base.worker import Snapshot
 from grpo_lite.data.dataset import Dataset, Example, Splits, build_dataset, read_splits, tell_apart_by_columns
 from grpo_lite.data.pitfalls import pitfalls
 from grpo_lite.data.prompts import Prompter
-from grpo_lite.environments.tool_workers import Description, Lanes
+from grpo_lite.environments.tool_workers import ToolWorkers
+from grpo_lite.migrations.rows import needs_of_run
+from grpo_lite.migrations.template_date import with_the_runs_date
 from grpo_lite.recipe.schema import Recipe
 from grpo_lite.rewards.rubric import Rubric
-from grpo_lite.rewards.trial import Trial, check_full_marks, try_rewards
+from grpo_lite.rewards.trial import check_full_marks, try_rewards
 from grpo_lite.run import trained_rows
 from grpo_lite.run.folder import RunFolder
-from grpo_lite.task.dates import with_the_runs_date
 
+# These import torch, which an error in the data should not wait for. So the functions below import them late.
 if TYPE_CHECKING:
-    from grpo_lite.environments.episode_runner import Player
-    from grpo_lite.task.sft_data import Demonstration
+    from grpo_lite.environments.episode_runner import EpisodeRunner
+    from grpo_lite.task.task import Task
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Checked:
-    config: Any
-    prompter: Prompter
-    splits: Splits
-    dataset: Dataset
-    trials: list[Trial]
-    player: "Player | None" = None
-    demonstrations: Sequence["Demonstration"] = ()
+@contextlib.contextmanager
+def open_task(recipe: Recipe, run: RunFolder | None = None, load_reward_models: bool = True) -> Iterator["Task"]:
+    """Yields the recipe's task, and stops its reward and tool processes afterwards.
+
+    Given a `run`, rows are read and prompts are rendered as they were when that run began.
+    """
+    with contextlib.ExitStack() as stack:
+        rubric = stack.enter_context(open_rubric(recipe))
+        info = run.info() if run else None
+        splits = read_splits(recipe.data, needs_of_run(info, rubric) if info else rubric.needs, recipe.eval.limit)
+        if recipe.rollout.environment:
+            tell_apart_by_columns(splits.train[1], splits.rows)
+        snapshots = any(function.worker for function in rubric.all_functions)
+        config, prompter, runner = _open_model_side(stack, recipe, run, snapshots)
+        _count_environment_reward(recipe, rubric, runner)
+
+        limit = recipe.eval.limit if rubric.functions else 0  # without rewards, there is nothing to measure
+        dataset = build_dataset(splits, prompter, limit)
+        if info and (dated := with_the_runs_date(info, prompter, dataset)):
+            prompter, dataset = dated, build_dataset(splits, dated, limit)
+        dataset = _without_inherited_rows(dataset, recipe.model.adapter)
+        longest = max(len(example.tokens) for example in (*dataset.train, *dataset.eval))
+        require_room(config, longest, recipe.rollout.max_new_tokens)
+        recipe = recipe.with_length(len(dataset.train))
+        rubric.steps = recipe.train.steps
+        if not run:
+            _warn_of_pitfalls(splits, prompter, rubric)
+
+        tried = dataset.train[:: max(1, len(dataset.train) // 4)][:4]
+        environments = _fresh_environments(runner, tried) if runner else None
+        trials = try_rewards(rubric, [example.row for example in tried], prompter, load_reward_models, environments)
+        check_full_marks(rubric, trials, recipe.eval.full_marks)
+
+        from grpo_lite.task.sft_data import read_demonstrations
+        from grpo_lite.task.task import Task
+
+        demonstrations = read_demonstrations(recipe, prompter, dataset.chosen, splits.rows) if recipe.sft else ()
+        yield Task(recipe, config, prompter, rubric, runner, splits, dataset, trials, demonstrations)
+
+
+@contextlib.contextmanager
+def open_for_generation(recipe: Recipe, run: RunFolder | None) -> Iterator["Task"]:
+    """Yields the task without its rows and rewards, which answering a prompt does not need."""
+    from grpo_lite.task.task import Task
+
+    with contextlib.ExitStack() as stack:
+        config, prompter, runner = _open_model_side(stack, recipe, run, snapshots=False)
+        no_rewards = Rubric([], recipe.rollout.max_new_tokens)
+        yield Task(recipe, config, prompter, no_rewards, runner, Splits(("", []), None), Dataset([], []))
 
 
 def open_rubric(recipe: Recipe) -> Rubric:
@@ -45,52 +87,12 @@ def open_rubric(recipe: Recipe) -> Rubric:
 def read_model_files(
     recipe: Recipe, run: RunFolder | None = None, tools: list[dict[str, Any]] | None = None
 ) -> tuple[Any, Prompter]:
-    # These import torch, which errors in the data need not wait for.
+    """Returns the model's config and its prompter. No weights are read."""
     from grpo_lite.model.source import load_config
     from grpo_lite.task.tokenizer import load_prompter
 
     config = load_config(recipe.model.name, recipe.model.revision)
     return config, load_prompter(recipe, config, run, tools)
-
-
-def open_player(recipe: Recipe, rubric: Rubric, run: RunFolder | None) -> tuple[Any, Prompter, "Player | None"]:
-    """The model's config and prompter; and for episodes a player, whose processes end with `rubric`."""
-    description = Description([], steps=False, gives_reward=False)
-    if recipe.rollout.episodic:
-        lanes = rubric.resources.enter_context(Lanes(recipe.rollout))
-        description = lanes.describe()
-        if not description.schemas and not description.gives_reward:
-            raise InputError(
-                "rollout.environment has no public method to be a tool. Give it one, or derive it from "
-                "grpo_lite.TextEnvironment and give it a step method."
-            )
-    if description.gives_reward:
-        rubric.count_environment()
-    elif any(x.reward.name == "environment" for x in rubric.all_criteria) or (
-        recipe.rollout.environment and not rubric.criteria
-    ):
-        raise InputError(
-            "No environment gives a reward here. Give its class a get_reward method, or list other rewards."
-        )
-    config, prompter = read_model_files(recipe, run, description.schemas)
-    if not recipe.rollout.episodic:
-        return config, prompter, None
-
-    from grpo_lite.environments.chat_format import Dialect
-    from grpo_lite.environments.episode_runner import Player
-
-    if run and run.info().get("tools", []) != description.schemas:
-        log.warning("The tools' names, hints or docstrings have changed since the run began, and so has every prompt.")
-    snapshots = any(criterion.worker for criterion in rubric.all_criteria)
-    return config, prompter, Player(recipe.rollout, lanes, description, Dialect(prompter), snapshots)
-
-
-def _fresh_environments(player: "Player", examples: Sequence[Example]) -> list[Snapshot | None]:
-    with player.begin(examples, [(0,)] * len(examples), 1) as play:
-        play.close(scored=True)
-    if failure := next((episode.failure for (episode,) in play.episodes if episode.failure), None):
-        raise InputError(f"The environment failed in a trial, straight after its reset: {failure}")
-    return [episode.snapshot for (episode,) in play.episodes]
 
 
 def require_room(config: Any, prompt_tokens: int, new_tokens: int) -> None:
@@ -102,46 +104,61 @@ def require_room(config: Any, prompt_tokens: int, new_tokens: int) -> None:
         )
 
 
-def preflight(recipe: Recipe, rubric: Rubric, load_reward_models: bool = True, run: RunFolder | None = None) -> Checked:
-    """Given a `run`, prompts are rendered as they were when it began."""
-    info = run.info() if run else None
-    first_reading = info is not None and "reading" not in info
-    splits = read_splits(recipe.data, rubric.first_needs if first_reading else rubric.needs, recipe.eval.limit)
-    if recipe.rollout.environment:
-        tell_apart_by_columns(splits.train[1], splits.rows)
-    config, prompter, player = open_player(recipe, rubric, run)
-    limit = recipe.eval.limit if rubric.criteria else 0  # without rewards, there is nothing to measure
-    dataset = build_dataset(splits, prompter, limit)
-    if info and "date" not in info and (dated := with_the_runs_date(prompter, dataset, info["data"])):
-        prompter, dataset = dated, build_dataset(splits, dated, recipe.eval.limit)
-    if inherited := trained_rows.inherited(recipe.model.adapter):
-        held_out, dataset = len(dataset.eval), dataclasses.replace(dataset, seen=dataset.seen | inherited)
-        if lost := held_out - len(dataset.eval):
-            log.warning(
-                "model.adapter was trained on %d of the %d held-out rows, so they are not evaluated.", lost, held_out
-            )
-    longest = max(len(example.tokens) for example in (*dataset.train, *dataset.eval))
-    require_room(config, longest, recipe.rollout.max_new_tokens)
-    rubric.steps = recipe.with_length(len(dataset.train)).train.steps
+def _open_model_side(
+    stack: contextlib.ExitStack, recipe: Recipe, run: RunFolder | None, snapshots: bool
+) -> tuple[Any, Prompter, "EpisodeRunner | None"]:
+    """Returns the config, the prompter and the episode runner. Tools start first, since prompts describe them."""
+    if not recipe.rollout.episodic:
+        return *read_model_files(recipe, run, tools=[]), None
+    workers = stack.enter_context(ToolWorkers(recipe.rollout))
+    description = workers.describe()
+    if not description.schemas and not description.gives_reward:
+        raise InputError(
+            "rollout.environment has no public method to be a tool. Give it one, or derive it from "
+            "grpo_lite.TextEnvironment and give it a step method."
+        )
+    if run and run.info().get("tools", []) != description.schemas:
+        log.warning("The tools' names, hints or docstrings have changed since the run began, and so has every prompt.")
+
+    from grpo_lite.environments.chat_format import ChatFormat
+    from grpo_lite.environments.episode_runner import EpisodeRunner
+
+    config, prompter = read_model_files(recipe, run, description.schemas)
+    return config, prompter, EpisodeRunner(recipe.rollout, workers, description, ChatFormat(prompter), snapshots)
+
+
+def _count_environment_reward(recipe: Recipe, rubric: Rubric, runner: "EpisodeRunner | None") -> None:
+    is_listed = any(function.reward.name == "environment" for function in rubric.all_functions)
+    if runner and runner.description.gives_reward:
+        rubric.count_environment()
+    elif is_listed or (recipe.rollout.environment and not rubric.functions):
+        raise InputError(
+            "No environment gives a reward here. Give its class a get_reward method, or list other rewards."
+        )
+
+
+def _without_inherited_rows(dataset: Dataset, starting_adapter: str | None) -> Dataset:
+    """Rows that the starting adapter was trained on cannot count as held out."""
+    if not (inherited := trained_rows.inherited(starting_adapter)):
+        return dataset
+    narrowed, held_out = dataclasses.replace(dataset, seen=dataset.seen | inherited), len(dataset.eval)
+    if lost := held_out - len(narrowed.eval):
+        log.warning(
+            "model.adapter was trained on %d of the %d held-out rows, so they are not evaluated.", lost, held_out
+        )
+    return narrowed
+
+
+def _warn_of_pitfalls(splits: Splits, prompter: Prompter, rubric: Rubric) -> None:
     judge = next((x for x in rubric.judges if "answer" in x.columns), None)
     as_text = judge is not None and judge.reward.name == "exact_match"
-    for warning in () if run else pitfalls(splits.train[1], prompter, judge.gold_of if judge else None, as_text):
+    for warning in pitfalls(splits.train[1], prompter, judge.gold_of if judge else None, as_text):
         log.warning("%s", warning)
-    tried = dataset.train[:: max(1, len(dataset.train) // 4)][:4]
-    environments = _fresh_environments(player, tried) if player else None
-    trials = try_rewards(rubric, [example.row for example in tried], prompter, load_reward_models, environments)
-    check_full_marks(rubric, trials, recipe.eval.full_marks)
-    if not recipe.sft:
-        return Checked(config, prompter, splits, dataset, trials, player)
 
-    from grpo_lite.task.sft_data import read_demonstrations
 
-    return Checked(
-        config,
-        prompter,
-        splits,
-        dataset,
-        trials,
-        player,
-        read_demonstrations(recipe, prompter, dataset.chosen, splits.rows),
-    )
+def _fresh_environments(runner: "EpisodeRunner", examples: Sequence[Example]) -> list[Snapshot | None]:
+    with runner.begin(examples, [(0,)] * len(examples), 1) as batch:
+        batch.close(scored=True)
+    if failure := next((episode.failure for (episode,) in batch.episodes if episode.failure), None):
+        raise InputError(f"The environment failed in a trial, straight after its reset: {failure}")
+    return [episode.snapshot for (episode,) in batch.episodes]

@@ -1,34 +1,31 @@
-"""Scoring a rollout. Each process scores the groups that it sampled, and learns the others' numbers."""
+"""From sampled groups to their rewards."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from grpo_lite.base.distributed import World
-from grpo_lite.base.progress import Progress
 from grpo_lite.data.dataset import Example
 from grpo_lite.data.prompts import Prompter
-from grpo_lite.environments.episode_runner import Player, with_text_added
+from grpo_lite.environments.episode_runner import with_text_added
 from grpo_lite.objective import flat_groups, group_advantages
-from grpo_lite.rewards.reward_function import Attempt, Score
+from grpo_lite.rewards.reward_function import RewardInput, Score
 from grpo_lite.rewards.rubric import Rubric
 from grpo_lite.rollout.trajectory import Group
 
 
 @dataclass(frozen=True)
 class ScoredGroup:
-    """The numbers are known to every process; `group` and `attempts` only to the one that sampled them."""
+    """The numbers are known to every process; `group` and `inputs` only to the one that sampled them."""
 
     rewards: list[float]  # NaN where nothing scored the completion
-    parts: dict[str, list[Score]]
+    parts: dict[str, list[Score]]  # by reward function
     lengths: list[int]
     truncated: list[bool]
-    logged: dict[str, float]
+    logged: dict[str, float]  # metrics that the reward functions reported
     group: Group | None = None
-    attempts: Sequence[Attempt] = ()
+    inputs: Sequence[RewardInput] = ()
     counts: Sequence[Mapping[str, int]] = ()  # of what happened in each episode
 
     def teaches(self, mask_truncated: bool) -> bool:
@@ -38,6 +35,7 @@ class ScoredGroup:
 
     @property
     def flat(self) -> bool:
+        """Whether its rewards are all equal, so that every advantage is 0."""
         return bool(flat_groups(reward_matrix([self])))
 
 
@@ -45,66 +43,45 @@ def reward_matrix(groups: Sequence[ScoredGroup]) -> Tensor:
     return torch.tensor([group.rewards for group in groups], dtype=torch.float64)
 
 
-@dataclass(frozen=True)
-class Scorer:
-    prompter: Prompter
-    rubric: Rubric
-    world: World
-    player: Player | None = None
-    progress: Progress = dataclasses.field(default_factory=Progress)
-
-    def _attempts(self, example: Example, group: Group) -> list[Attempt]:
-        if not group.episodes:
-            return [
-                Attempt(example.row, example.opening + self.prompter.decode(x.tokens), x.tokens)
-                for x in group.completions
-            ]
+def reward_inputs(prompter: Prompter, example: Example, group: Group) -> list[RewardInput]:
+    """Returns what the reward functions are told about each completion of a group."""
+    if not group.episodes:
         return [
-            Attempt(
-                with_text_added(example.row, x.added_to_prompt),
-                x.reply,
-                x.trajectory.tokens[x.head :],
-                x.messages,
-                x.snapshot,
-                x.reward,
-                bool(x.failure),
-            )
-            for x in group.episodes
+            RewardInput(example.row, example.opening + prompter.decode(x.tokens), x.tokens) for x in group.completions
         ]
+    return [
+        RewardInput(
+            row=with_text_added(example.row, episode.added_to_prompt),
+            text=episode.reply,
+            tokens=episode.trajectory.tokens[episode.head :],
+            messages=episode.messages,
+            environment=episode.snapshot,
+            environment_reward=episode.reward,
+            failed=bool(episode.failure),
+        )
+        for episode in group.episodes
+    ]
 
-    def begin(self, examples: Sequence[Example], step: int, at: int, group: Group) -> None:
-        """Lets slow rewards start on one group."""
-        if self.rubric.ahead:
-            self.rubric.begin(self._attempts(examples[at], group), step)
 
-    def score(
-        self, examples: Sequence[Example], groups: Sequence[Group], step: int, with_metric: bool = False
-    ) -> list[ScoredGroup]:
-        """One for each of `examples`, given the `groups` of this process's share of them."""
-        attempts = [
-            attempt
-            for example, group in zip(self.world.share_of(examples), groups, strict=True)
-            for attempt in self._attempts(example, group)
-        ]
-        size = len(groups[0].completions) if groups else 1
-        self.progress.begin("scoring", len(attempts))
-        scores, mine = self.rubric.score(attempts, size, step, with_metric), []
-        self.progress.end()
-        for at, group in enumerate(groups):
-            span = slice(at * size, (at + 1) * size)
-            mine.append(
-                ScoredGroup(
-                    rewards=scores.totals[span],
-                    parts={label: part[span] for label, part in scores.parts.items()},
-                    lengths=[completion.length for completion in group.completions],
-                    truncated=[completion.truncated for completion in group.completions],
-                    logged=scores.metrics,
-                    group=group,
-                    attempts=attempts[span],
-                    counts=[episode.counts for episode in group.episodes],
-                )
+def score_groups(
+    rubric: Rubric, groups: Sequence[Group], inputs: Sequence[Sequence[RewardInput]], step: int, with_metric: bool
+) -> list[ScoredGroup]:
+    """The rewards get all groups in one call, so the groups must be of one size."""
+    (size,) = {len(group.completions) for group in groups} or {1}
+    scores = rubric.score([x for of_group in inputs for x in of_group], size, step, with_metric)
+    scored = []
+    for at, group in enumerate(groups):
+        span = slice(at * size, (at + 1) * size)
+        scored.append(
+            ScoredGroup(
+                rewards=scores.totals[span],
+                parts={label: part[span] for label, part in scores.parts.items()},
+                lengths=[completion.length for completion in group.completions],
+                truncated=[completion.truncated for completion in group.completions],
+                logged=scores.metrics,
+                group=group,
+                inputs=inputs[at],
+                counts=[episode.counts for episode in group.episodes],
             )
-        everyone = self.world.gather([dataclasses.replace(scored, group=None, attempts=()) for scored in mine])
-        for at, scored in zip(self.world.share_of(range(len(examples))), mine):
-            everyone[at] = scored
-        return everyone
+        )
+    return scored

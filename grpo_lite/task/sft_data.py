@@ -15,7 +15,7 @@ from grpo_lite.data.dataset import Example
 from grpo_lite.data.messages import Messages, read_prompt
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.data.rows import Needs, Row, read_rows, report
-from grpo_lite.environments.chat_format import Dialect
+from grpo_lite.environments.chat_format import ChatFormat
 from grpo_lite.recipe.schema import Recipe, sources_of
 from grpo_lite.rollout.trajectory import Trajectory
 
@@ -33,9 +33,12 @@ class Demonstration:
 def read_demonstrations(
     recipe: Recipe, prompter: Prompter, held_out: Sequence[Example], all_rows: Sequence[Row]
 ) -> list[Demonstration]:
-    """Without those whose question is held out. `all_rows` are those of `data.train` and `data.eval`."""
+    """Reads the demonstrations whose questions are not held out.
+
+    `all_rows` are those of `data.train` and `data.eval`.
+    """
     assert recipe.sft
-    sft, dialect, found = recipe.sft, Dialect(prompter), []
+    sft, chat_format, found = recipe.sft, ChatFormat(prompter), []
     asking: dict[str, list[Row]] = {}
     for row in all_rows:
         asking.setdefault(_questions(row)[-1], []).append(row)
@@ -48,7 +51,7 @@ def read_demonstrations(
         for row in rows:
             try:
                 row.by_columns = all_rows[0].by_columns
-                made = _demonstration(row, recipe, dialect)
+                made = _demonstration(row, recipe, chat_format)
                 alike = (x for question in _questions(made.example.row, made.turns) for x in asking.get(question, ()))
                 kept.append(dataclasses.replace(made, teaches=frozenset({made.example.id, *(x.id for x in alike)})))
             except (BadRow, InputError) as error:
@@ -67,15 +70,15 @@ def read_demonstrations(
 
 
 def _questions(row: Row, later: Sequence[dict] = ()) -> list[str]:
-    """All that the user has said by each turn, the same whether it is stored as text or as a conversation."""
+    """Returns all that the user has said by each turn, the same whether it is stored as text or as a conversation."""
     messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
     first, *others = ([x["content"] for x in part if x["role"] == "user"] for part in (messages, *([x] for x in later)))
     return [" ".join(" ".join(texts).casefold().split()) + row.task for texts in itertools.accumulate([first, *others])]
 
 
-def _demonstration(row: Row, recipe: Recipe, dialect: Dialect) -> Demonstration:
+def _demonstration(row: Row, recipe: Recipe, chat_format: ChatFormat) -> Demonstration:
     assert recipe.sft
-    column, prompter = recipe.sft.completion, dialect.prompter
+    column, prompter = recipe.sft.completion, chat_format.prompter
     turns: Messages
     conversation = [] if isinstance(row.prompt, str) else row.prompt
     roles = [message["role"] for message in conversation]
@@ -101,9 +104,9 @@ def _demonstration(row: Row, recipe: Recipe, dialect: Dialect) -> Demonstration:
         if chosen and len(messages) > 1:
             raise BadRow("two messages of the assistant's follow each other")
         part = (
-            dialect.reply_tokens(messages[0])
+            chat_format.reply_tokens(messages[0])
             if chosen
-            else dialect.observation_tokens(messages, tokens[-1], row.variables)
+            else chat_format.observation_tokens(messages, tokens[-1], row.variables)
         )
         tokens, mask = tokens + part, mask + [chosen] * len(part)
 

@@ -1,27 +1,85 @@
-"""A rollout for some examples: single turns, or episodes if the recipe has tools or an environment."""
+"""A task: the rows, the environment and the rewards of a recipe. `task.load.open_task` makes one."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from grpo_lite.data.dataset import Example
+from grpo_lite.data.dataset import Dataset, Example, Splits
+from grpo_lite.data.prompts import Prompter
 from grpo_lite.engine.engine import Engine, Phase
-from grpo_lite.environments.episode_runner import Player
-from grpo_lite.rollout.trajectory import Group, Rollout, SamplingParams
+from grpo_lite.engine.load import sampling_params
+from grpo_lite.environments.episode_runner import EpisodeRunner
+from grpo_lite.recipe.schema import Recipe
+from grpo_lite.rewards.rubric import Rubric
+from grpo_lite.rewards.trial import Trial
+from grpo_lite.rollout.drivers import SingleTurns
+from grpo_lite.rollout.trajectory import Group, Request, Rollout
+from grpo_lite.task.scoring import ScoredGroup, reward_inputs, score_groups
+from grpo_lite.task.sft_data import Demonstration
 
 
-def roll_out(
-    engine: Engine,
-    player: Player | None,
-    examples: Sequence[Example],
-    params: SamplingParams,
-    seed: tuple[int, ...],
-    phase: Phase = "rollout",
-    on_done: Callable[[int, Group], None] | None = None,
-) -> Rollout:
-    """A group for each example of this process's share."""
-    if player is None:
-        return engine.rollout([example.tokens for example in examples], params, seed, phase, on_done)
-    seeds = engine.world.share_of([(*seed, at) for at in range(len(examples))])
-    with player.begin(engine.world.share_of(examples), seeds, params.group_size) as play:
-        rollout = engine.play(play.requests, play.drive, params, phase)
-    return dataclasses.replace(rollout, groups=play.groups())
+@dataclass(frozen=True, eq=False)
+class Task:
+    recipe: Recipe  # with `train.steps` worked out, if it gave epochs
+    config: Any  # the model's, from transformers
+    prompter: Prompter
+    rubric: Rubric
+    episode_runner: EpisodeRunner | None  # None without tools or an environment
+    splits: Splits  # the rows as they were read
+    dataset: Dataset  # the same, split and tokenised
+    trials: Sequence[Trial] = ()  # what each reward gave to gold answers and to empty replies
+    demonstrations: Sequence[Demonstration] = ()
+
+    @property
+    def train(self) -> list[Example]:
+        return self.dataset.train
+
+    @property
+    def held_out(self) -> list[Example]:
+        return self.dataset.eval
+
+    def rollout(
+        self,
+        engine: Engine,
+        examples: Sequence[Example],
+        n: int,
+        seed: tuple[int, ...],
+        *,
+        temperature: float | None = None,
+        phase: Phase = "rollout",
+        step: int | None = None,
+    ) -> Rollout:
+        """Samples `n` completions for each example of this process's share.
+
+        Given the training `step`, slow rewards start on each group as soon as it is whole. `score` collects them.
+        """
+        params = dataclasses.replace(sampling_params(self.recipe, self.prompter), group_size=n)
+        if temperature is not None:
+            params = dataclasses.replace(params, temperature=temperature)
+        mine = engine.world.share_of(examples)
+        seeds = engine.world.share_of([(*seed, at) for at in range(len(examples))])
+        if self.episode_runner:
+            with self.episode_runner.begin(mine, seeds, n) as episodes:
+                return engine.sample(episodes, params, phase)
+
+        def start_slow_rewards(at: int, group: Group) -> None:
+            if step is not None and self.rubric.background:
+                self.rubric.begin(reward_inputs(self.prompter, mine[at], group), step)
+
+        requests = [Request(example.tokens, own_seed) for example, own_seed in zip(mine, seeds)]
+        return engine.sample(SingleTurns(requests, start_slow_rewards), params, phase)
+
+    def score(
+        self, engine: Engine, examples: Sequence[Example], groups: Sequence[Group], step: int, with_metric: bool = False
+    ) -> list[ScoredGroup]:
+        """Scores the `groups` that this process sampled, and returns the scores of all `examples`, on every process."""
+        world = engine.world
+        inputs = [reward_inputs(self.prompter, *pair) for pair in zip(world.share_of(examples), groups, strict=True)]
+        engine.progress.begin("scoring", sum(map(len, inputs)))
+        mine = score_groups(self.rubric, groups, inputs, step, with_metric)
+        engine.progress.end()
+        everyone = world.gather([dataclasses.replace(scored, group=None, inputs=()) for scored in mine])
+        for at, scored in zip(world.share_of(range(len(examples))), mine):
+            everyone[at] = scored
+        return everyone

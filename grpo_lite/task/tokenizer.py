@@ -27,7 +27,7 @@ MAX_TEMPLATE_BYTES = 2**20
 def load_prompter(
     recipe: Recipe, config: Any, run: RunFolder | None = None, tools: list[dict[str, Any]] | None = None
 ) -> Prompter:
-    """Given a `run`, as it was when that began: with its tokenizer, its template and its date."""
+    """Returns the prompter. Given a `run`, it is as when that began: with its tokenizer, its template and its date."""
     model, info = recipe.model, run.info() if run else {}
     tokenizer = source.load_tokenizer(model.name, model.revision)
     stops = set(source.stop_ids(model.name, model.revision, config, tokenizer))
@@ -71,7 +71,7 @@ def keep_copy(run: RunFolder, prompter: Prompter) -> None:
 
 
 def _other_template(recipe: Recipe, run: RunFolder) -> str | None:
-    """One that the user names instead of the run's."""
+    """Returns the chat template that the user names instead of the run's, if any."""
     asked, trained = recipe.model.chat_template, run.recorded_recipe().model.chat_template
     copy = run.path / COPY / "chat_template.jinja"
     if asked and trained and Path(asked).name == Path(trained).name:
@@ -82,7 +82,7 @@ def _other_template(recipe: Recipe, run: RunFolder) -> str | None:
 
 
 def _tokenizer_of(adapter: str | None) -> Path | None:
-    """The folder of the tokenizer that an adapter was trained with, if it has one of its own."""
+    """Returns the folder of the tokenizer that an adapter was trained with, if it has one of its own."""
     if not adapter:
         return None
     folder = Path(adapter)
@@ -121,12 +121,12 @@ def _read_template(path: Path) -> str:
         raise InputError(f"model.chat_template: {path} is not a file. Give the path of a .jinja file.")
     text = read_text(path, MAX_TEMPLATE_BYTES)
     if "messages" not in text:
-        raise InputError(f"model.chat_template: {path} never reads `messages`, so it is no chat template.")
+        raise InputError(f"model.chat_template: {path} never reads `messages`, so it is not a chat template.")
     return text
 
 
 def _check_variables(prompter: Prompter) -> None:
-    """Jinja ignores a variable that it does not read, so a misspelt one would do nothing."""
+    """Warns of template variables that nothing reads. Jinja ignores those, so a misspelt one would do nothing."""
     if prompter.chats:
         try:
             prompter.tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)

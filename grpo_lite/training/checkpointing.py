@@ -1,4 +1,4 @@
-"""An engine's state as a checkpoint, and back."""
+"""Turning the state of a run into a checkpoint, and back."""
 
 import dataclasses
 
@@ -12,6 +12,7 @@ from grpo_lite.engine.optimizer import LossScale
 from grpo_lite.planner.plan import Plan
 from grpo_lite.recipe import Recipe
 from grpo_lite.run.checkpoints import Checkpoint
+from grpo_lite.training.prompt_sampler import PromptSampler
 
 
 def _flat_tensors(engine: Engine) -> dict[str, Tensor]:
@@ -25,27 +26,27 @@ def _timing_conditions(hardware: Hardware) -> list[object]:
 
 
 def saved_timings(saved: Checkpoint | None, hardware: Hardware) -> Timings | None:
-    """Those that chose the run's paths, unless it has moved to another card or its `runtime` has changed."""
+    """Returns those that chose the run's paths, unless it has moved to another GPU or its `runtime` has changed."""
     if not saved or saved.state.get("timed_on") != _timing_conditions(hardware):
         return None
     return {path: (on, off) for path, (on, off) in saved.state["timings"].items()}
 
 
 def _sizes(recipe: Recipe) -> list[float]:
-    """What a plan was made for, of the settings that a resume may change."""
+    """Returns what a plan was made for, of the settings that a resume may change."""
     return [recipe.rollout.group_size, recipe.rollout.max_new_tokens, recipe.data.max_prompt_tokens, recipe.loss.beta]
 
 
-def snapshot(engine: Engine, recipe: Recipe, step: int, position: int) -> Checkpoint:
+def snapshot(engine: Engine, prompt_sampler: PromptSampler, recipe: Recipe, step: int) -> Checkpoint:
     state = {
         "step": step,
-        "position": position,
         "optimizer_steps": engine.optimizer.steps,
         "loss_scale": dataclasses.asdict(engine.loss_scale),
         "choices": dataclasses.asdict(engine.choices),
         "planned_for": _sizes(recipe),
         "timed_on": _timing_conditions(engine.policy.hardware),
         "timings": engine.timings,
+        "prompt_sampler": prompt_sampler.state_dict(),
     }
     tensors = {
         kind: {key: view.to("cpu", copy=True) for key, view in engine.policy.adapter.named(flat).items()}

@@ -67,7 +67,7 @@ def reward_metrics(groups: Sequence[ScoredGroup], loss: Loss) -> dict[str, Any]:
 
 
 def step_metrics(
-    groups: Sequence[ScoredGroup], gradients: Sequence[Gradient], meter: Meter, rate: float, loss: Loss
+    groups: Sequence[ScoredGroup], gradients: Sequence[Gradient], meter: Meter, lr: float, loss: Loss
 ) -> dict[str, Any]:
     """Rewards are over every group sampled; per-token figures over the tokens that went through the update."""
 
@@ -82,7 +82,7 @@ def step_metrics(
         "grad_norm": sum(gradient.norm for gradient in gradients) / len(gradients),
         "clip_ratio/region_mean": per_token("clipped"),
         "logprob_gap": per_token("gap"),
-        "learning_rate": rate,
+        "learning_rate": lr,
         "rollout/decode_steps": meter.decode_steps,
         "rollout/recomputed_tokens": meter.recomputed_tokens,
         "step_time": sum(meter.seconds.values()),
@@ -98,15 +98,15 @@ def completion_lines(step: int, groups: Sequence[ScoredGroup]) -> list[dict[str,
         {
             "step": step,
             "group": number,
-            "prompt": attempt.row.prompt,
-            "answer": attempt.row.answer,
-            "completion": attempt.text,
+            "prompt": item.row.prompt,
+            "answer": item.row.answer,
+            "completion": item.text,
             "reward": group.rewards[at],
             "rewards": {label: scores[at] for label, scores in group.parts.items()},
             "tokens": group.lengths[at],
             "truncated": group.truncated[at],
         }
-        | ({"messages": attempt.messages} if attempt.messages else {})
+        | ({"messages": item.messages} if item.messages else {})
         for number, group in enumerate(groups, 1)
-        for at, attempt in enumerate(group.attempts)
+        for at, item in enumerate(group.inputs)
     ]

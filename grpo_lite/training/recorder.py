@@ -17,8 +17,8 @@ from grpo_lite.run import checkpoints, recipe_changes, results, trained_rows
 from grpo_lite.run.files import PARTIAL, digest, sync, to_json, whole_file, whole_folder, write_whole
 from grpo_lite.run.folder import COMPLETIONS, EVALUATIONS, LOGS, METRICS, RunFolder
 from grpo_lite.run.resume import earlier_recipe
-from grpo_lite.run.watcher import Watcher
 from grpo_lite.training.trackers import Trackers
+from grpo_lite.training.watcher import Watcher
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class Recorder:
                 log.warning("%s", text)
 
     def note_trained_rows(self, step: int, ids: Iterable[str]) -> None:
-        """Before anything of that step is saved."""
+        """Writes the record of trained rows. Call it before anything else of that step is saved."""
         trained_rows.write(self.folder.path, step, ids)
 
     def save(self, policy: Policy, checkpoint: checkpoints.Checkpoint) -> None:
@@ -136,7 +136,10 @@ class Recorder:
         self.watcher.busy(f"Stopped. Step {step} is saved in {self.folder.path}.")
 
     def _replace_adapter(self, path: Path, step: int) -> None:
-        """The earlier one is deleted only if it is of the same step. Another run may have started from it."""
+        """Makes way for a new adapter.
+
+        The old one is deleted only if it is of the same step: a run may have started from it.
+        """
         earlier = self.info.get("adapter", {})
         known = earlier.get("sha256") if earlier.get("step") == step else None
         if known and all((path / name).is_file() and digest(path / name) == known[name] for name in known):

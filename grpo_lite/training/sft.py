@@ -8,10 +8,11 @@ import time
 from collections.abc import Sequence
 
 from grpo_lite.base.errors import InputError
-from grpo_lite.data.dataset import order
+from grpo_lite.base.wording import override
+from grpo_lite.data.order import shuffled
 from grpo_lite.engine.engine import Engine
-from grpo_lite.engine.forward_backward import Sample
 from grpo_lite.engine.optimizer import learning_rate
+from grpo_lite.engine.sample import Sample
 from grpo_lite.objective import Objective
 from grpo_lite.run import checkpoints, results
 from grpo_lite.run.files import to_json, whole_folder, write_whole
@@ -24,32 +25,32 @@ from grpo_lite.training.session import Session
 STREAM = 2  # of random numbers
 
 
-def supervised_step(engine: Engine, batch: Sequence[Demonstration], rate: float | None) -> tuple[float, float]:
-    """The mean negative log-prob of the chosen tokens, and its gradient's norm. With a `rate`, it takes the step.
+def supervised_step(engine: Engine, batch: Sequence[Demonstration], lr: float | None) -> tuple[float, float]:
+    """Returns the cross-entropy on the assistant's tokens, and its gradient's norm. With `lr`, it takes the step.
 
     With an advantage of 1 and a ratio of 1, GRPO's gradient is that of this loss. So the same update serves.
     """
     weight = 1 / sum(x.trajectory.length for x in batch)
-    samples = [Sample(x.example.tokens, x.trajectory, 1.0, weight) for x in engine.world.share_of(batch)]
-    gradient = engine.gradient(samples, Objective(beta=0), temperature=1.0)
-    if rate is not None:
-        engine.apply(gradient, rate)
-    return gradient.sums["gap"] * weight, gradient.norm  # the gap is to recorded log-probs, which are all 0 here
+    samples = [Sample.of(x.example.tokens, x.trajectory, 1.0, weight) for x in engine.world.share_of(batch)]
+    gradient = engine.forward_backward(samples, Objective(beta=0), temperature=1.0)
+    if lr is not None:
+        engine.optim_step(gradient, lr)
+    return -gradient.sums["logp"] * weight, gradient.norm
 
 
 class ColdStart:
     def __init__(self, session: Session) -> None:
         assert session.recipe.sft
         self.session, self.settings, self.engine = session, session.recipe.sft, session.engine
-        self.folder, self.demonstrations = session.folder.cold_start, session.demonstrations
+        self.folder, self.demonstrations = session.folder.cold_start, session.task.demonstrations
         self.count = math.ceil(self.settings.epochs * len(self.demonstrations))
         self.steps, self.step, self.saved = math.ceil(self.count / self.settings.batch_size), 0, 0
 
     def run(self) -> None:
         session, adapter = self.session, self.engine.policy.adapter
         self._resume()
-        if session.dataset.eval and not self.engine.world.on_main(lambda: self._has_evaluated(0)):
-            session.watcher.busy(f"Evaluating the base model on {len(session.dataset.eval)} held-out rows")
+        if session.task.held_out and not self.engine.world.on_main(lambda: self._has_evaluated(0)):
+            session.watcher.busy(f"Evaluating the base model on {len(session.task.held_out)} held-out rows")
             self._record(session.evaluator.evaluate_start(), 0)
         try:
             while self.step < self.steps:
@@ -70,7 +71,7 @@ class ColdStart:
                 checkpoints.write_policy(
                     folder, self.engine.policy, session.recipe.model.name, session.recorder.info["base_revision"]
                 )
-        if session.dataset.eval:
+        if session.task.held_out:
             self._record(session.evaluate(0, "the model after SFT"), self.steps)
 
     def _has_evaluated(self, step: int) -> bool:
@@ -89,10 +90,10 @@ class ColdStart:
         def newest() -> checkpoints.Checkpoint | None:
             self.folder.path.mkdir(exist_ok=True)
             path = next((x for x in reversed(self.folder.checkpoints().values()) if not checkpoints.damage(x)), None)
-            if not path and (self.folder.path / "adapter").exists():
+            if not path and (adapter := self.folder.path / "adapter").exists():
                 raise InputError(
                     f"The checkpoint of {self.folder.path} is damaged or gone. Start a new run without sft, "
-                    f"and with --set model.adapter={self.folder.path / 'adapter'}."
+                    f"and with {override(f'model.adapter={adapter}')}."
                 )
             saved = checkpoints.read(path) if path else None
             self.folder.rewind(saved.state["step"] if saved else 0)
@@ -106,14 +107,15 @@ class ColdStart:
         session, size, rows = self.session, self.settings.batch_size, len(self.demonstrations)
         places = range(self.step * size, min((self.step + 1) * size, self.count))
         batch = [
-            self.demonstrations[order(rows, session.recipe.train.seed, STREAM, at // rows)[at % rows]] for at in places
+            self.demonstrations[shuffled(rows, session.recipe.train.seed, STREAM, at // rows)[at % rows]]
+            for at in places
         ]
-        rate = learning_rate(self.step + 1, self.settings.learning_rate, self.steps // 20, self.steps, "linear")
+        lr = learning_rate(self.step + 1, self.settings.learning_rate, self.steps // 20, self.steps, "linear")
         started = time.perf_counter()
         session.signals.hold()  # a supervised step is short, so Ctrl-C waits for all of it
-        loss, norm = supervised_step(self.engine, batch, rate)
+        loss, norm = supervised_step(self.engine, batch, lr)
         self.step += 1
-        line = {"step": self.step, "loss": loss, "grad_norm": norm, "learning_rate": rate, "reward": None}
+        line = {"step": self.step, "loss": loss, "grad_norm": norm, "learning_rate": lr, "reward": None}
         if session.recorder:
             shown = {
                 "step": self.step,
@@ -131,9 +133,9 @@ class ColdStart:
         recorder, recipe = self.session.recorder, self.session.recipe
         if recorder and self.step > self.saved:
             older = list(self.folder.checkpoints().values())
-            state = snapshot(self.engine, recipe, self.step, 0)
+            state = snapshot(self.engine, self.session.prompt_sampler, recipe, self.step)
             checkpoints.write(self.folder, state, self.engine.policy, recipe.model.name, recorder.info["base_revision"])
             for path in older:
                 if path != self.folder.checkpoint_path(self.step):
                     checkpoints.prune(self.folder, path)
-            self.saved = self.session.saved_sft = self.step
+            self.saved = self.session.saved_sft_step = self.step

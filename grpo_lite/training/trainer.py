@@ -5,91 +5,86 @@ reference stays the starting model, and a group whose rewards are all equal is b
 through the update. It still counts in the denominator.
 """
 
-import functools
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from grpo_lite.engine.forward_backward import Sample
 from grpo_lite.engine.optimizer import learning_rate
+from grpo_lite.engine.sample import Sample, with_logp_old
 from grpo_lite.objective import Objective, group_advantages, token_weights
-from grpo_lite.recipe.schema import Loss, Recipe
-from grpo_lite.run.watcher import Watcher
+from grpo_lite.recipe.schema import Loss
 from grpo_lite.task.scoring import ScoredGroup, reward_matrix
-from grpo_lite.task.task import roll_out
 from grpo_lite.training.metrics import Meter, step_metrics
-from grpo_lite.training.session import Session, open_session
+from grpo_lite.training.session import Session
 from grpo_lite.training.sft import ColdStart
 
 
-def train(
-    recipe: Recipe,
-    out: str | os.PathLike[str] | None,
-    resume: bool,
-    watcher: Watcher,
-    on_step: Callable[[dict[str, Any]], object] | None,
-    on_start: Callable[[str], None],
-) -> Path:
-    """`on_start` gets the run's id."""
-    with open_session(recipe, out, resume, watcher) as session:
-        if session.recorder:
-            on_start(session.recorder.info["id"])
-        if recipe.sft and not session.step:
-            ColdStart(session).run()
+def train(session: Session, on_step: Callable[[dict[str, Any]], object] | None = None) -> None:
+    """Trains a session from `setup.open_session` to its last step, or until `on_step` returns False."""
+    steps = session.recipe.train.steps
+    if session.recipe.sft and not session.step:
+        ColdStart(session).run()
+    session.evaluate_and_save()
+    while session.step < steps:
+        take_step(session)
+        if on_step and not session.call_back(on_step) and session.step < steps:
+            return session.stop_early()
         session.evaluate_and_save()
-        while session.step < session.recipe.train.steps:
-            take_step(session)
-            if on_step and not session.tell(on_step) and session.step < session.recipe.train.steps:
-                session.stop_early()
-                break
-            session.evaluate_and_save()
-        return session.folder.path
 
 
 def take_step(session: Session) -> None:
     recipe, engine = session.recipe, session.engine
-    loss, schedule, meter = recipe.loss, recipe.train, Meter(engine.policy.hardware)
+    loss, schedule, temperature = recipe.loss, recipe.train, recipe.rollout.temperature
     objective = Objective(loss.type, loss.beta, loss.epsilon, loss.epsilon_high, loss.ratio, loss.kl_correction)
-    rate = learning_rate(
+    lr = learning_rate(
         session.step + 1, schedule.learning_rate, schedule.warmup_steps, schedule.steps, schedule.schedule
     )
+    meter = Meter(engine.policy.hardware)
 
     with meter.phase("rollout"):
-        sampled, groups = fill_step(session, meter)
+        sampled, groups = sample_groups(session, meter)
 
     with meter.phase("update"):
-        samples = weigh(groups, loss, recipe.rollout.max_new_tokens)
+        samples = with_advantages(groups, loss, recipe.rollout.max_new_tokens)
+        if loss.beta:
+            samples = engine.with_reference(samples, temperature)
         gradients = []
         for _ in range(schedule.updates_per_rollout):
-            gradients.append(engine.gradient(samples, objective, recipe.rollout.temperature))
+            gradients.append(engine.forward_backward(samples, objective, temperature))
+            # The first pass is on-policy, so it gives the old log-probs for the later ones at no cost.
+            samples = with_logp_old(samples, gradients[0].logprobs)
             session.signals.hold()  # the weights change now: Ctrl-C waits until the step is on record
-            engine.apply(gradients[-1], rate)
+            engine.optim_step(gradients[-1], lr)
 
-    session.record(sampled, step_metrics(sampled, gradients, meter, rate, loss))
+    session.record(sampled, step_metrics(sampled, gradients, meter, lr, loss))
 
 
-def fill_step(session: Session, meter: Meter) -> tuple[list[ScoredGroup], list[ScoredGroup]]:
-    """All groups sampled in this step, and those to learn from. They differ only under dynamic sampling."""
-    settings, wanted, scorer = session.recipe.rollout, session.recipe.train.prompts_per_step, session.scorer
-    sampled: list[ScoredGroup] = []
-    for _ in range(1 + settings.max_resamples if settings.dynamic_sampling else 1):
+def sample_groups(session: Session, meter: Meter) -> tuple[list[ScoredGroup], list[ScoredGroup]]:
+    """Returns all groups sampled in this step, and those to learn from. They differ only under dynamic sampling."""
+    task, engine, step = session.task, session.engine, session.step
+    settings, wanted = session.recipe.rollout, session.recipe.train.prompts_per_step
+
+    def draw(count: int) -> list[ScoredGroup]:
+        examples, seed = session.prompt_sampler.next(count)
+        rollout = task.rollout(engine, examples, settings.group_size, seed, step=step)
+        meter.count(rollout)
+        with meter.waiting_for_rewards():
+            return task.score(engine, examples, rollout.groups, step)
+
+    sampled = draw(wanted)
+    if not settings.dynamic_sampling:
+        return sampled, sampled
+    for _ in range(settings.max_resamples):  # DAPO: replace groups whose rewards are all equal
         if missing := wanted - sum(not group.flat for group in sampled):
-            examples, seed = session.next_examples(missing, skip=len(sampled))
-            early = functools.partial(scorer.begin, examples, session.step)
-            rollout = roll_out(session.engine, scorer.player, examples, session.params, seed, on_done=early)
-            with meter.waiting_for_rewards():
-                sampled += scorer.score(examples, rollout.groups, session.step)
-            meter.count(rollout)
-    return sampled, sorted(sampled, key=lambda group: group.flat)[:wanted] if settings.dynamic_sampling else sampled
+            sampled += draw(missing)
+    return sampled, sorted(sampled, key=lambda group: group.flat)[:wanted]
 
 
-def weigh(groups: list[ScoredGroup], loss: Loss, max_new_tokens: int) -> list[Sample]:
-    """This process's completions, each with its advantage and its tokens' weight in the whole step's loss."""
+def with_advantages(groups: list[ScoredGroup], loss: Loss, max_new_tokens: int) -> list[Sample]:
+    """Returns this process's completions, each with its advantage and its tokens' weight in the whole step's loss."""
     scale = loss.scale_rewards or ("none" if loss.type == "dr_grpo" else "group")
-    advantages = group_advantages(reward_matrix(groups), scale)  # [B,G]
+    advantages = group_advantages(reward_matrix(groups), scale)  # [prompts, group size]
     lengths = torch.tensor([group.lengths for group in groups])
     if loss.mask_truncated:
         lengths *= ~torch.tensor([group.truncated for group in groups])
@@ -98,10 +93,10 @@ def weigh(groups: list[ScoredGroup], loss: Loss, max_new_tokens: int) -> list[Sa
         weights[torch.tensor([group.flat for group in groups])] = 0
 
     samples = [
-        Sample(scored.group.prompt, completion, advantage, weight)
+        Sample.of(scored.group.prompt, completion, advantage, weight)
         for scored, group_advantage, group_weight in zip(groups, advantages.tolist(), weights.tolist())
-        if scored.group
+        if scored.group  # or another process sampled it
         for completion, advantage, weight in zip(scored.group.completions, group_advantage, group_weight)
     ]
     # With nothing to learn from, one completion is still scored, without a gradient, for KL and entropy.
-    return [sample for sample in samples if sample.weight] if weights.any() else samples[:1]
+    return [sample for sample in samples if any(sample.weights)] if weights.any() else samples[:1]

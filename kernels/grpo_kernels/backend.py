@@ -14,30 +14,33 @@ Backend = Literal["auto", "triton", "torch"]
 
 
 def triton_module(name: str) -> ModuleType:
-    """Kernel sources are imported at first use, so the package works where Triton is missing."""
+    """Imports a kernel's source at first use, so that the package works where Triton is missing."""
     return importlib.import_module(f"grpo_kernels.{name}_triton")
 
 
 def on_device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current CUDA device, wherever its arguments live."""
+    """Makes the tensor's device current, since Triton launches on the current one wherever its arguments live."""
     return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
 
 
 def has_tensor_cores(x: torch.Tensor) -> bool:
-    """`tl.dot` gets none before sm_80, and would round fp32. The interpreter's bf16 arithmetic is wrong."""
+    """Whether a kernel should use `tl.dot` on this tensor.
+
+    `tl.dot` gets none before sm_80, and would round fp32. The interpreter's bf16 arithmetic is wrong.
+    """
     if not x.is_cuda:
         return x.dtype == torch.float16
     return x.dtype != torch.float32 and torch.cuda.get_device_capability(x.device) >= (8, 0)
 
 
 def dense_rows(matrix: torch.Tensor) -> torch.Tensor:
-    """For kernels that take a row stride: a copy only if the columns are not adjacent."""
+    """Returns the matrix for kernels that take a row stride, copied only if its columns are not adjacent."""
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
 @functools.cache
 def triton_problem(device: torch.device) -> str | None:
-    """Why Triton cannot run on `device`, or None. Importing proves little, so this launches a kernel."""
+    """Returns why Triton cannot run on `device`, or None. Importing proves little, so this launches a kernel."""
     try:
         import triton
 
@@ -51,7 +54,7 @@ def triton_problem(device: torch.device) -> str | None:
     except ImportError:
         hint = " (`pip install triton-windows`, in the version that its page pairs with your torch)"
         return "Triton is not installed" + (hint if sys.platform == "win32" else "")
-    except Exception as error:  # no C compiler, an unsupported card, a driver that is too old
+    except Exception as error:  # no C compiler, an unsupported GPU, a driver that is too old
         return f"Triton failed to launch ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
     return None
 

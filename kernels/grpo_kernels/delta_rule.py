@@ -140,7 +140,7 @@ def _decay(log: Tensor) -> Tensor:
 def _block(
     states: Tensor, going: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Equally many tokens for each of the `going` states. Returns their outputs, and the states after them."""
+    """Returns equally many tokens for each of the `going` states. Returns their outputs, and the states after them."""
     count, heads, dtype = len(going), v.shape[1], v.dtype
     size = min(CHUNK, len(v) // count)
 

@@ -10,7 +10,10 @@ from grpo_kernels.delta_rule import unit_length
 def delta_step(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, live: Tensor, backend: Backend = "auto"
 ) -> Tensor:
-    """See `delta_rule.py` for the rule and the shapes. Only rows whose `live`[N] is not 0 change their state."""
+    """Takes one step of the gated delta rule.
+
+    See `delta_rule.py` for the rule and the shapes. Only rows whose `live`[N] is not 0 change their state.
+    """
     if not states.is_contiguous():
         raise ValueError("states are changed in place, so they must be contiguous")
     if use_triton(backend, q.device):

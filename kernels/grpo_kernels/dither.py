@@ -14,12 +14,15 @@ EXPONENT_BITS = 0x7F800000  # of an fp32 number
 
 
 def dither_noise(width: int, device: torch.device) -> Tensor:
-    """One number in (-0.5, 0.5) per column, evenly spread by the golden ratio. No row depends on its neighbours."""
+    """Returns one number in (-0.5, 0.5) per column, evenly spread by the golden ratio.
+
+    No row depends on its neighbours.
+    """
     return (torch.arange(width, device=device) * 40503 % 2**16 + 0.5).float() / 2**16 - 0.5
 
 
 def add_dithered(total: Tensor, term: Tensor, noise: Tensor, backend: Backend = "auto") -> Tensor:
-    """`total += term` for contiguous 16-bit [N,M], right on average. `noise` is `dither_noise` of M or more."""
+    """Does `total += term` for contiguous 16-bit [N,M], right on average. `noise` is `dither_noise` of M or more."""
     if not total.is_contiguous():
         raise ValueError("total is changed in place, so it must be contiguous")
     unit = torch.finfo(total.dtype).eps  # in the last place, between 1 and 2

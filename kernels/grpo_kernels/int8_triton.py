@@ -44,7 +44,10 @@ def forward_kernel(
 
 
 def blocks(rows: int, tensor_cores: bool) -> dict[str, Any]:
-    """Tile sizes that stay in registers. Without tensor cores every row of a tile costs, so few rows get a low tile."""
+    """Returns tile sizes that stay in registers.
+
+    Without tensor cores every row of a tile costs, so few rows get a low tile.
+    """
     if tensor_cores:
         return {"BLOCK_ROWS": 32, "BLOCK_OUT": 64, "BLOCK_IN": 64, "TENSOR_CORES": True}
     tile_rows = min(max(triton.next_power_of_2(rows), 4), 32)

@@ -47,7 +47,7 @@ class _K3(torch.autograd.Function):
 
 
 def k3_kl(logp: Tensor, logp_ref: Tensor, backend: Backend = "auto") -> Tensor:
-    """Per-token e^d - d - 1 with d = logp_ref - logp, in at least fp32, differentiable in both arguments."""
+    """Returns per-token e^d - d - 1 with d = logp_ref - logp, in at least fp32, differentiable in both arguments."""
     if logp.shape != logp_ref.shape:
         raise ValueError(f"logp {tuple(logp.shape)} and logp_ref {tuple(logp_ref.shape)} must have one shape")
     return _K3.apply(widen(logp_ref) - widen(logp), use_triton(backend, logp.device))

@@ -66,7 +66,7 @@ def backward(
     d_entropy: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """The gradient at the raw product, from the buffer that `forward` left. Overwrites that buffer."""
+    """Returns the gradient at the raw product, from the buffer that `forward` left. Overwrites that buffer."""
     step = max(1, len(z) // 16)
     for at in range(0, len(z), step):
         rows = slice(at, at + step)
@@ -138,7 +138,7 @@ def _sweep(
     d_weight: Tensor | None = None,
     d_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """One pass over the chunks: log-prob, entropy and, given `d_logp`, the gradient at `hidden`."""
+    """Passes over the chunks once, for the log-prob, the entropy and, given `d_logp`, the gradient at `hidden`."""
     reduce, pull_back, scales = forward, backward, transform.weight_scales
     if triton:
         reduce, pull_back = triton_module("logprobs").forward, triton_module("logprobs").backward
@@ -180,7 +180,7 @@ def token_logprobs(
     chunk_size: int = 128,
     weight_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`(logp[N], entropy[N])` in fp32 for `hidden[N,H]`, `weight[V,H]` and `targets[N]`, both differentiable.
+    """Returns `(logp[N], entropy[N])` in fp32 for `hidden[N,H]`, `weight[V,H]` and `targets[N]`, both differentiable.
 
     Logits are softcap((hidden @ weight.T + bias) * logit_scale) / temperature, and exist for
     `chunk_size` rows at a time. With fp32 `weight_scales[V]`, `weight` is int8 and stands for weight * scales[:, None].

@@ -52,7 +52,8 @@ def grpo_token_loss(
     beta: float = 0.04,
     backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Per-token `(loss, kl, clipped)`, each 0 where `mask` is 0. Only `loss` carries a gradient, and only to `logp`.
+    """Returns per-token `(loss, kl, clipped)`, each 0 where `mask` is 0. Only `loss` carries a gradient, and only to
+    `logp`.
 
     loss = -min(r A, clip(r, 1 - epsilon, 1 + epsilon_high) A) + beta k3, with r = exp(logp - logp_old).
     The other tensors broadcast to the shape of `logp`. Without `logp_ref` there is no KL term.

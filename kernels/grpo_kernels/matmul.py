@@ -7,7 +7,7 @@ SLICE = 2048
 
 
 def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` for two matrices, or two batches of them, not rounded to 16 bits. Not differentiable.
+    """Returns `a @ b` for two matrices, or two batches of them, not rounded to 16 bits. Not differentiable.
 
     Logits and attention scores reach the tens or thousands, where bf16 steps are 0.1 and more.
     """

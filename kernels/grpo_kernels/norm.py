@@ -7,7 +7,7 @@ from grpo_kernels.backend import Backend, on_device_of, triton_module, use_trito
 
 
 def rms_normed(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Over the last dimension. `weight` may be in fp32 where `x` is not."""
+    """Applies RMSNorm over the last dimension. `weight` may be in fp32 where `x` is not."""
     if weight.dtype == x.dtype:
         return rms_norm(x, weight.shape, weight, epsilon)
     return rms_norm(x.float(), weight.shape, weight, epsilon).to(x.dtype)

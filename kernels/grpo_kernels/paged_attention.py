@@ -76,7 +76,7 @@ def paged_attention(
 
 
 def _tiles(cache: Tensor, tables: PageTables, name: str) -> Iterator[Tensor]:
-    """The pages of one table, a few columns at a time: [lines x Hkv, tokens, D] each."""
+    """Yields the pages of one table, a few columns at a time: [lines x Hkv, tokens, D] each."""
     table = getattr(tables, name)
     pages, heads, page_size, size = cache.shape
     # Seen as a matrix with one head of one page in each line, gathering is plain copying.
@@ -102,7 +102,7 @@ def _weighted_sum(weights: Tensor, tiles: Iterator[Tensor]) -> Tensor:
 
 
 def _orders(tables: PageTables, heads: int) -> tuple[Tensor, Tensor]:
-    """Line numbers from the order (row, head) to (prompt, head, member), and back."""
+    """Returns line numbers from the order (row, head) to (prompt, head, member), and back."""
     if ("by prompt", heads) not in tables.derived:
         head, group_size = torch.arange(heads, device=tables.members.device), tables.members.shape[1]
         by_row = (tables.prompt[:, None] * heads + head) * group_size + tables.member[:, None]

@@ -14,7 +14,7 @@ from torch import Tensor
 from grpo_kernels.backend import has_tensor_cores
 from grpo_kernels.paged_attention import PageTables
 
-PROGRAMS = 512  # enough to fill any card
+PROGRAMS = 512  # enough to fill any GPU
 MAX_PARTS = 32
 WARPS = 4
 REGISTERS = 255  # left to itself, ptxas may spill a few to fit one more program
@@ -129,7 +129,7 @@ def merge_kernel(
 
 
 def blocks(group: int, size: int, tensor_cores: bool) -> dict[str, Any]:
-    """Tile sizes that stay in registers."""
+    """Returns tile sizes that stay in registers."""
     block_size = max(16, triton.next_power_of_2(size))
     if tensor_cores:
         heads, keys = 16, max(16, min(64, 8192 // block_size))

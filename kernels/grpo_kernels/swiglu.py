@@ -7,7 +7,7 @@ from grpo_kernels.backend import Backend, on_device_of, triton_module, use_trito
 
 
 def swiglu(gate: Tensor, up: Tensor, backend: Backend = "auto") -> Tensor:
-    """silu(gate) * up, for two [N,M] that may be columns of one matrix."""
+    """Returns silu(gate) * up, for two [N,M] that may be columns of one matrix."""
     if use_triton(backend, gate.device):
         with on_device_of(gate):
             return triton_module("swiglu").forward(gate, up)

@@ -1,6 +1,7 @@
 """The Python interface, as a notebook uses it. The commands and files on disk are the reference."""
 
 import gc
+import inspect
 import json
 import os
 import shutil
@@ -97,7 +98,7 @@ def test_another_process_uses_the_run_and_says_when_it_needs_the_functions(cli, 
     os.remove("rows.jsonl")
     cli("report", "moved")
     cli("generate", "moved", "What is 1 + 1?")
-    assert "training is kept" in cli("export", "moved", "--out", "adapter").out
+    assert "export matches" in cli("export", "moved", "--out", "adapter").out
     assert "functions_from=recipe" in cli("eval", "moved", status=2).err
     scores = grpo_lite.load("moved", functions_from=recipe).evaluate()
     assert scores["after"] == json.loads(tiny.read("moved/eval.json"))["after"]
@@ -107,7 +108,7 @@ def test_another_process_uses_the_run_and_says_when_it_needs_the_functions(cli, 
 def test_an_interrupt_saves_and_a_failure_holds_no_model(engines):
     with pytest.raises(KeyboardInterrupt, match="Step 1 is saved") as stop:
         grpo_lite.train(recipe_with(), out="run", on_step=lambda _: signal.raise_signal(signal.SIGINT))
-    assert "resume=True" in stop.value.__notes__[0] and not engines[0]()
+    assert "resume=True" in str(stop.value) and not engines[0]()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     with pytest.raises(RunError, match="Step 2 is saved") as failure:
         grpo_lite.train(recipe_with(), out="run", resume=True, on_step=lambda metrics: metrics["no such key"])
@@ -215,3 +216,27 @@ def test_bad_data_in_memory_is_refused_with_its_cause(rows, message, no_weights)
 def test_importing_does_not_load_torch():
     code = "import sys, grpo_lite.cli; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False"]
+
+
+def test_errors_name_arguments_in_python_and_flags_on_the_command_line(cli, finished_run):
+    finished_run()
+    mistakes = [
+        (lambda: grpo_lite.train("recipe.yaml", "run"), "train recipe.yaml --out run", "resume=True", "--resume"),
+        (lambda: grpo_lite.load("run").export("."), "export run --out .", "force=True", "--force"),
+        (
+            lambda: grpo_lite.load("run", overrides=["eval.limit=0"]).evaluate(),
+            "eval run --set eval.limit=0",
+            "overrides=['eval.limit=200', 'data.eval=FILE']",
+            "--set eval.limit=200 --set data.eval=FILE",
+        ),
+    ]
+    for call, command, argument, flag in mistakes:
+        assert flag in " ".join(cli(*command.split(), status=2).err.split())
+        with pytest.raises(InputError) as caught:
+            call()
+        assert argument in str(caught.value) and "--" not in str(caught.value)
+
+
+def test_public_functions_have_no_private_parameters():
+    for function in (grpo_lite.train, grpo_lite.check, grpo_lite.plan, grpo_lite.load, grpo_lite.load_recipe):
+        assert not [name for name in inspect.signature(function).parameters if name.startswith("_")]

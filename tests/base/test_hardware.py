@@ -1,22 +1,21 @@
-"""The code for a card, on devices that are pretended."""
+"""The code for a GPU, on devices that are pretended."""
 
-import os
 import sys
 import types
 
+import pynvml
 import pytest
 import tiny
 import torch
 
-from benchmarks.count import ScriptedDecoder, fake_tensors, worst_requests, worst_samples
+from benchmarks.count import ScriptedDecoder, fake_tensors, update_pass, worst_requests, worst_samples
 from grpo_kernels import backend
 from grpo_lite import InputError
 from grpo_lite.base import hardware
 from grpo_lite.base.choices import GB, RolloutPlan, UpdatePlan
 from grpo_lite.base.hardware import Hardware
-from grpo_lite.base.nvidia import Card, build_to_install, list_cards
+from grpo_lite.base.nvidia import Gpu, build_to_install, list_gpus
 from grpo_lite.doctor.shapes import config_like
-from grpo_lite.engine.forward_backward import accumulate
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.policy import assemble
 from grpo_lite.model.source import skeleton
@@ -48,7 +47,7 @@ def test_a_step_on_another_device_mixes_none_and_reads_nothing_back(family, nf4)
         roll_out(policy, SamplingParams(2, 9, (2,), 0.7, 0.9, 5))
         samples = worst_samples(3, 2, 12, 9)
         for objective in (Objective(), Objective("sapo", ratio="sequence", kl_correction=True)):
-            sums = accumulate(policy, samples, objective, 0.7, UpdatePlan(40, 8, 1))
+            sums = update_pass(policy, samples, objective, 0.7, UpdatePlan(40, 8, 1))
         assert sums.device.type == policy.adapter.grad.device.type == "meta"
         with pytest.raises(RuntimeError, match="(?i)device"):
             sums + torch.ones(len(sums))
@@ -56,7 +55,7 @@ def test_a_step_on_another_device_mixes_none_and_reads_nothing_back(family, nf4)
 
 @pytest.mark.skipif(not torch.version.cuda, reason="fake CUDA tensors need a CUDA build of torch")
 @pytest.mark.parametrize("host_embeddings", [False, True])
-def test_a_rollout_and_scoring_on_a_fake_card(host_embeddings, monkeypatch):
+def test_a_rollout_and_scoring_on_a_fake_gpu(host_embeddings, monkeypatch):
     # Otherwise torch computes one-element tensors for real, which takes a driver.
     monkeypatch.setattr("torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT", -1)
     model = skeleton(tiny.config())
@@ -70,8 +69,8 @@ def test_a_rollout_and_scoring_on_a_fake_card(host_embeddings, monkeypatch):
 
 
 @pytest.fixture
-def card(monkeypatch):
-    """A pretend 8 GB card whose `is_bf16_supported` counts emulation, as torch's does."""
+def gpu(monkeypatch):
+    """A pretend 8 GB GPU whose `is_bf16_supported` counts emulation, as torch's does."""
     state = types.SimpleNamespace(capability=(7, 5), fraction=None, others=GB, context=GB // 4, opened=False)
     state.architectures = CU126
 
@@ -96,7 +95,7 @@ def card(monkeypatch):
     for name, function in pretend.items():
         monkeypatch.setattr(torch.cuda, name, function)
     monkeypatch.setattr(hardware, "triton_problem", lambda _: None)
-    monkeypatch.setattr(hardware, "list_cards", lambda: [Card("cd", "", "", 0), Card("ab", "", "", used())])
+    monkeypatch.setattr(hardware, "list_gpus", lambda: [Gpu("cd", "", "", 0), Gpu("ab", "", "", used())])
     monkeypatch.setattr(hardware, "_warm_up", lambda _: setattr(state, "opened", True))
     monkeypatch.setattr(hardware, "_open_context", hardware._open_context.__wrapped__)
     state.torch_triton = types.SimpleNamespace(enabled=True)
@@ -104,20 +103,20 @@ def card(monkeypatch):
     return state
 
 
-def test_dtype_follows_compute_capability_and_the_budget_caps_the_allocator(card):
-    for card.capability, dtype in (((6, 1), torch.float16), ((8, 6), torch.bfloat16), ((7, 5), torch.float16)):
+def test_dtype_follows_compute_capability_and_the_budget_caps_the_allocator(gpu):
+    for gpu.capability, dtype in (((6, 1), torch.float16), ((8, 6), torch.bfloat16), ((7, 5), torch.float16)):
         picked = hardware.pick_hardware(schema.Runtime())
         assert (picked.dtype, picked.backend, picked.graphs) == (dtype, "triton", True)
     with pytest.raises(InputError, match="no bfloat16"):
         hardware.pick_hardware(schema.Runtime(dtype="bfloat16"))
     picked.enforce(5 * GB, 4 * GB)
-    assert card.fraction == pytest.approx((1 + 4.55) / 8)
-    hardware.hand_back_cards()
-    assert card.fraction == 1
+    assert gpu.fraction == pytest.approx((1 + 4.55) / 8)
+    hardware.release_gpus()
+    assert gpu.fraction == 1
 
 
 @pytest.mark.falls_back
-def test_triton_that_imports_but_cannot_launch_falls_back_with_its_reason(card, monkeypatch, caplog):
+def test_triton_that_imports_but_cannot_launch_falls_back_with_its_reason(gpu, monkeypatch, caplog):
     pytest.importorskip("triton")
 
     def no_compiler(_):
@@ -126,15 +125,15 @@ def test_triton_that_imports_but_cannot_launch_falls_back_with_its_reason(card, 
     monkeypatch.setattr(backend, "triton_module", no_compiler)
     monkeypatch.setattr(hardware, "triton_problem", lambda _: backend.triton_problem.__wrapped__(tiny.DEVICE))
     assert hardware.pick_hardware(schema.Runtime()).backend == "torch" and "C compiler" in caplog.text
-    assert not card.torch_triton.enabled
+    assert not gpu.torch_triton.enabled
     with pytest.raises(InputError, match="C compiler"):
         hardware.pick_hardware(schema.Runtime(kernels="triton"))
 
 
 @pytest.mark.parametrize(("taken", "charged"), [(0.25, 0.35), (0.75, 0.85), (3, 0.45), (-0.5, 0.45)])
-def test_the_context_is_measured_and_charged_once(card, taken, charged):
+def test_the_context_is_measured_and_charged_once(gpu, taken, charged):
     """A reading that no context explains comes from another program, and the assumed size stands in for it."""
-    card.context = int(taken * GB)
+    gpu.context = int(taken * GB)
     picked = hardware.pick_hardware(schema.Runtime())
     plan = plan_recipe(load_recipe("gsm8k"), tiny.config(), picked)
     assert plan.context / GB == pytest.approx(charged)
@@ -142,8 +141,8 @@ def test_the_context_is_measured_and_charged_once(card, taken, charged):
 
 
 @pytest.mark.parametrize(("name", "free"), [("card-4gb", 3.2), ("card-6gb", 5), ("card-8gb", 6.9), ("card-12gb", 10.8)])
-def test_the_default_budget_leaves_room_for_the_desktop_and_a_named_one_is_kept(card, name, free):
-    card.others = int((7 - free) * GB)
+def test_the_default_budget_leaves_room_for_the_desktop_and_a_named_one_is_kept(gpu, name, free):
+    gpu.others = int((7 - free) * GB)
     picked, recipe = hardware.pick_hardware(schema.Runtime()), load_recipe(name)
     plan = plan_recipe(recipe, config := config_like(recipe.model.name), picked)
     allocated_and_opened = plan.budget - hardware.CONTEXT_GROWTH
@@ -151,10 +150,10 @@ def test_the_default_budget_leaves_room_for_the_desktop_and_a_named_one_is_kept(
     assert plan_recipe(load_recipe(name, [f"runtime.memory={free - 0.2}GB"]), config, picked).budget > plan.budget
 
 
-def test_a_recipe_that_only_just_fits_is_not_refused_for_the_headroom(card, caplog):
+def test_a_recipe_that_only_just_fits_is_not_refused_for_the_headroom(gpu, caplog):
     picked, recipe = hardware.pick_hardware(schema.Runtime()), load_recipe("card-8gb")
     work = plan_recipe(recipe, config := config_like(recipe.model.name), picked).work
-    card.others = 7 * GB - make_plan(work, 0, picked.context).peak - GB // 10
+    gpu.others = 7 * GB - make_plan(work, 0, picked.context).peak - GB // 10
     plan = plan_recipe(recipe, config, picked)
     assert plan.fits and plan.budget < picked.available_bytes() and "nearly fills the GPU" in caplog.text
 
@@ -178,30 +177,37 @@ def test_the_build_of_torch_that_a_gpu_needs(capability, architectures, advice):
 @pytest.mark.skipif(tiny.ON_GPU, reason="the pretended GPU would get in the way of the real one")
 def test_a_gpu_that_torch_has_no_kernels_for_is_told_the_build(cli, project, request, monkeypatch):
     cli("train", "recipe.yaml", "--out", "warm", sets=["train.steps=1"])  # imports what would ask the pretended GPU
-    card = request.getfixturevalue("card")
-    card.capability, card.architectures = (6, 1), CU130
+    gpu = request.getfixturevalue("gpu")
+    gpu.capability, gpu.architectures = (6, 1), CU130
     assert "cu126" in cli("train", "recipe.yaml", "--out", "run", status=2).err
-    assert not card.opened and not (project / "run").exists()
+    assert not gpu.opened and not (project / "run").exists()
     monkeypatch.setattr("grpo_lite.doctor.diagnosis.triton_problem", lambda _: "left out")
     printed = cli("doctor", status=1).out
     assert "cu126" in printed and printed.count("failed") == 1
 
 
 @pytest.fixture
-def idle_card(tmp_path, monkeypatch):
-    """The driver's program reports a card, and torch sees none."""
-    program = tmp_path / "nvidia-smi"
-    tiny.write(program, "#!/bin/sh\necho 'GPU-ab, 470.82, 120, NVIDIA GeForce RTX 3060, Laptop'\n")
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+def idle_gpu(monkeypatch):
+    """The driver reports a GPU, and torch sees none."""
+    answers = {
+        "nvmlInit": None,
+        "nvmlShutdown": None,
+        "nvmlDeviceGetCount": 1,
+        "nvmlDeviceGetHandleByIndex": object(),
+        "nvmlDeviceGetUUID": "GPU-ab",
+        "nvmlDeviceGetName": "NVIDIA GeForce RTX 3060, Laptop",
+        "nvmlSystemGetDriverVersion": "470.82",
+        "nvmlDeviceGetMemoryInfo": pynvml.c_nvmlMemory_t(used=120 * 2**20),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, name, lambda *_, answer=answer: answer)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="the pretended driver is a shell script")
 @pytest.mark.parametrize(("cuda", "remedy"), [(None, "install a CUDA build"), ("13.0", "Update the driver")])
-def test_a_card_that_torch_cannot_use_is_reported_with_the_remedy(idle_card, cuda, remedy, cli, project, monkeypatch):
-    assert list_cards() == [Card("ab", "NVIDIA GeForce RTX 3060, Laptop", "470.82", 120 * 2**20)]
+def test_a_gpu_that_torch_cannot_use_is_reported_with_the_remedy(idle_gpu, cuda, remedy, cli, project, monkeypatch):
+    assert list_gpus() == [Gpu("ab", "NVIDIA GeForce RTX 3060, Laptop", "470.82", 120 * 2**20)]
     import bitsandbytes  # noqa: F401  It reads torch's CUDA version, which is about to be a lie.
 
     monkeypatch.setattr(torch.version, "cuda", cuda)
@@ -209,9 +215,9 @@ def test_a_card_that_torch_cannot_use_is_reported_with_the_remedy(idle_card, cud
     sets = ["train.steps=1", "eval.limit=0"]
     assert " ".join(cli("train", "recipe.yaml", "--out", "a", sets=sets).err.split()).count(remedy) == 1
     assert "RTX" not in cli("train", "recipe.yaml", "--out", "b", sets=[*sets, "runtime.device=cpu"]).err
-    assert "failed   torch can use the NVIDIA card" in cli("doctor", status=1).out
+    assert "failed   torch can use the NVIDIA GPU" in cli("doctor", status=1).out
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert hardware.unused_card() is None
+    assert hardware.unused_gpu() is None
 
 
 def test_on_windows_a_missing_triton_names_its_package(monkeypatch):

@@ -25,7 +25,9 @@ def crash(*_, **__):
 
 
 def given_up(policy):
-    all_on = dict(shared_prompts=True, own_layers=True, fused_attention=True, dense_copies=True, fused_optimizer=True)
+    all_on = dict(
+        shared_prompts=True, fused_decoder=True, fused_attention=True, dequantised_weights=True, fused_optimizer=True
+    )
     all_on |= dict.fromkeys(("loss_kernels", "decode_kernels"), policy.hardware.backend)
     return {path for path, value in all_on.items() if getattr(policy.paths, path) != value}
 
@@ -47,33 +49,33 @@ def halved(function):
 
 
 FAULTS = {
-    "copies crash": (weights.Projection, "merge_into", lambda _: crash, "dense_copies"),
-    "copies lack the adapter": (weights.Projection, "merge_into", without_adapter, "dense_copies"),
-    "copies crash in the slab": (
+    "copies crash": (weights.Projection, "merge_into", lambda _: crash, "dequantised_weights"),
+    "copies lack the adapter": (weights.Projection, "merge_into", without_adapter, "dequantised_weights"),
+    "copies crash in the KV cache's memory": (
         weights.DecodingWeights,
-        "give_up",
+        "drop_copies",
         lambda _: lambda self, _: self.copied and crash(),
-        "dense_copies",
+        "dequantised_weights",
     ),
     "trainer ignores norm weights": (
         mixers,
         "rms_normed",
         lambda f: lambda x, weight, eps: f(x, torch.ones_like(weight), eps),
-        "own_layers",
+        "fused_decoder",
     ),
     "sampler ignores norm weights": (
         layers,
         "add_and_norm",
         lambda f: lambda x, y, w, *rest: f(x, y, w * 0 + 1, *rest),
-        "own_layers",
+        "fused_decoder",
     ),
     "the MLP's backward is wrong": (
         fused_decoder._GatedDown,
         "backward",
         lambda f: staticmethod(lambda *args: tuple(halved(f)(*args))),
-        "own_layers",
+        "fused_decoder",
     ),
-    "the rotation's backward crashes": (mixers._Rotation, "backward", lambda _: staticmethod(crash), "own_layers"),
+    "the rotation's backward crashes": (mixers._Rotation, "backward", lambda _: staticmethod(crash), "fused_decoder"),
 }
 
 
@@ -194,10 +196,10 @@ def test_doctor_notices_a_decoder_that_ignores_norm_weights(cli, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("slow", "decode_kernels", "dense_copies", "loss_kernels"),
+    ("slow", "decode_kernels", "dequantised_weights", "loss_kernels"),
     [("nothing", "triton", True, "triton"), ("triton", "torch", True, "torch"), ("copies", "triton", False, "triton")],
 )
-def test_the_faster_of_each_pair_is_taken(slow, decode_kernels, dense_copies, loss_kernels, monkeypatch):
+def test_the_faster_of_each_pair_is_taken(slow, decode_kernels, dequantised_weights, loss_kernels, monkeypatch):
     """The clock is pretended: a path costs less than its alternative, unless it is the slow one."""
     pytest.importorskip("triton")
     seen = set()
@@ -218,13 +220,13 @@ def test_the_faster_of_each_pair_is_taken(slow, decode_kernels, dense_copies, lo
     monkeypatch.setattr(timings, "milliseconds", milliseconds)
     work = SamplingParams(2, 20, ()), RolloutPlan(2, 1, 64, 2**20), 4
     paths = timings.faster_paths(policy, timings.time_paths(policy, *work)).paths
-    assert (paths.decode_kernels, paths.dense_copies, paths.loss_kernels) == (
+    assert (paths.decode_kernels, paths.dequantised_weights, paths.loss_kernels) == (
         decode_kernels,
-        dense_copies,
+        dequantised_weights,
         loss_kernels,
     )
     named = dataclasses.replace(policy, hardware=dataclasses.replace(policy.hardware, insists_on_backend=True))
-    assert list(timings.time_paths(named, *work)) == ["dense_copies"]
+    assert list(timings.time_paths(named, *work)) == ["dequantised_weights"]
 
 
 def test_a_cpu_takes_no_timings_and_a_resumed_run_keeps_those_it_has(cli, project, monkeypatch):
@@ -245,7 +247,7 @@ def test_a_cpu_takes_no_timings_and_a_resumed_run_keeps_those_it_has(cli, projec
         return merged[-1]
 
     with monkeypatch.context() as patch:
-        patch.setattr(startup, "_time_paths", lambda *_: {"dense_copies": (2.0, 1.0)})
+        patch.setattr(startup, "_time_paths", lambda *_: {"dequantised_weights": (2.0, 1.0)})
         assert not train(1)
     monkeypatch.setattr(startup, "time_paths", crash)
     assert not train(2)
@@ -256,7 +258,7 @@ def test_doctor_launches_each_path_and_shows_its_timings(cli):
     printed = cli("doctor").out
     skipped = [line for line in printed.splitlines() if line.startswith("skipped")]
     assert len(skipped) == (0 if torch.cuda.is_available() else 1) and all("CUDA graphs" in line for line in skipped)
-    assert printed.count("\nok ") == 14 - len(skipped) and "decode step from dense copies" in printed
+    assert printed.count("\nok ") == 14 - len(skipped) and "decode step from dequantised weights" in printed
 
 
 def test_doctors_benchmark_sets_measured_beside_predicted(cli, monkeypatch):
@@ -271,7 +273,7 @@ def test_doctors_benchmark_sets_measured_beside_predicted(cli, monkeypatch):
     assert [row["phase"] for row in found["phases"]] == ["load", "rollout", "update", "rollout", "update"]
     ratios = [row["measured_gb"] / (row["predicted_gb"] - found["plan"]["allowance_gb"]) for row in found["phases"]]
     assert ratios[0] <= 1 and all(0.8 < ratio <= 1 for ratio in ratios[1:])
-    assert found["paths"]["own_layers"] and not found["shrank"] and "int8 head" in found["workload"]
+    assert found["paths"]["fused_decoder"] and not found["shrank"] and "int8 head" in found["workload"]
     printed = cli("doctor", "--benchmark", "--shape", "small", sets=sets).out
-    assert all(words in printed for words in ("predicted GB", "measured GB", "times the limit", "own_layers=True"))
+    assert all(words in printed for words in ("predicted GB", "measured GB", "times the limit", "fused_decoder=True"))
     assert "Qwen3-4B" in cli("doctor", "--benchmark", "--shape", "Qwen3-4b", status=2).err

@@ -158,9 +158,9 @@ def test_a_prompt_is_measured_with_its_template_and_never_cut(tmp_path):
 
 def test_each_pass_meets_every_row_once_in_a_new_order(tmp_path):
     made = dataset(tmp_path, [str(n) for n in range(10)], 0)
-    drawn = [e.row.prompt for at in range(0, 20, 4) for e in made.batch(at, 4, seed=0)]
+    drawn = [e.row.prompt for at in range(0, 20, 4) for e in made.order(0).take(at, 4)]
     assert sorted(drawn[:10]) == sorted(drawn[10:]) == list("0123456789") and drawn[:10] != drawn[10:]
-    assert drawn[:10] != [e.row.prompt for e in made.batch(0, 10, seed=1)]
+    assert drawn[:10] != [e.row.prompt for e in made.order(1).take(0, 10)]
 
 
 @pytest.mark.parametrize("template", [None, "{{ bos_token }}{{ messages[0].content }}"])

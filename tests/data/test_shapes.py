@@ -13,7 +13,7 @@ import pytest
 import tiny
 
 from grpo_lite import InputError, load_recipe
-from grpo_lite.task.load import open_rubric, preflight
+from grpo_lite.task.load import open_rubric, open_task
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -27,8 +27,8 @@ def checked(source, *sets):
         "recipe.yaml",
         [f"data.train={source}", "rewards=[numeric_answer]", "eval.limit=0", "data.max_prompt_tokens=999", *sets],
     )
-    with open_rubric(recipe) as rubric:
-        return preflight(recipe, rubric)
+    with open_task(recipe) as task:
+        return task
 
 
 def rows(source, *sets):
@@ -106,12 +106,12 @@ def test_numbers_and_bytes():
 
 
 def test_any_item_of_a_gold_list_counts(caplog):
-    from grpo_lite.rewards.reward_function import Attempt
+    from grpo_lite.rewards.reward_function import RewardInput
 
     def scores(name, texts, *sets):
         row = checked(name, *sets).splits.train[1][0]
         with open_rubric(load_recipe("recipe.yaml", sets)) as rubric:
-            return rubric.score([Attempt(row, text, []) for text in texts], len(texts), 0).totals
+            return rubric.score([RewardInput(row, text, []) for text in texts], len(texts), 0).totals
 
     assert scores("list_gold.jsonl", ["T2", "Town 2", "T3"], TEXT) == [1, 1, 0]
     assert scores("list_math.jsonl", ["\\boxed{2}", "\\boxed{9}"], MATH) == [1, 0]
@@ -276,11 +276,11 @@ def test_sources_are_mixed_by_weight_and_reported_apart_and_epochs_give_the_leng
     write("b.jsonl", *({"task": f"Twice {n}?", "answer": 2 * n} for n in range(10)))
     mix = "[rows.jsonl, {path: b.jsonl, prompt: task, weight: 2}]"
     dataset = checked(mix).dataset
-    drawn = dataset.batch(0, 30, seed=0)
+    drawn = dataset.order(0).take(0, 30)
     assert Counter(example.row.source for example in drawn) == {"rows.jsonl": 10, "b.jsonl": 20}
     assert set(Counter(example.id for example in drawn if example.row.source == "b.jsonl").values()) == {2}
-    assert checked(mix).dataset.batch(17, 5, seed=0) == drawn[17:22]
-    assert len(set(map(id, checked(mix.replace(", weight: 2", "")).dataset.batch(0, 40, 0)))) == 40
+    assert checked(mix).dataset.order(0).take(17, 5) == drawn[17:22]
+    assert len(set(map(id, checked(mix.replace(", weight: 2", "")).dataset.order(0).take(0, 40)))) == 40
 
     printed = cli("train", "recipe.yaml", "--out", "run", sets=[f"data.train={mix}", "train.epochs=0.2"])
     assert "By source: rows.jsonl" in printed.out and len(tiny.lines("run/metrics.jsonl")) == 3  # of 3 prompts, from 36
@@ -335,9 +335,9 @@ def test_a_run_of_an_earlier_format_resumes_on_the_rows_as_it_first_read_them(cl
             "data.max_prompt_tokens=99",
         ],
     )
-    with open_rubric(recipe) as rubric:
-        assert preflight(recipe, rubric, run=RunFolder(Path("old/run"))).dataset.fingerprints()["training"] == first
-        assert preflight(recipe, rubric).dataset.fingerprints()["training"] != first
+    with open_task(recipe, RunFolder(Path("old/run"))) as old, open_task(recipe) as new:
+        assert old.dataset.fingerprints()["training"] == first
+        assert new.dataset.fingerprints()["training"] != first
 
 
 def test_the_user_settles_what_a_gold_that_could_be_two_options_means():
@@ -359,11 +359,11 @@ def test_the_user_settles_what_a_gold_that_could_be_two_options_means():
     ],
 )
 def test_the_recipes_for_hub_data_read_a_row_of_its_shape(recipe, row, reply, model_dir):
-    from grpo_lite.rewards.reward_function import Attempt
+    from grpo_lite.rewards.reward_function import RewardInput
 
     source = f"{{path: {write('a.jsonl', row)}{', answer: solution' * (recipe == 'math')}}}"
     sets = [f"model.name={model_dir}", f"data.train={source}", "eval.limit=0", "rollout.max_new_tokens=8"]
-    with open_rubric(loaded := load_recipe(recipe, sets)) as rubric:
-        (read,) = preflight(loaded, rubric).splits.train[1]
-        right, wrong = rubric.score([Attempt(read, text, [1]) for text in (reply, "\\boxed{A}")], 2, 0).totals
+    with open_task(load_recipe(recipe, sets)) as task:
+        (read,) = task.splits.train[1]
+        right, wrong = task.rubric.score([RewardInput(read, text, [1]) for text in (reply, "\\boxed{A}")], 2, 0).totals
     assert right - wrong == pytest.approx(1)

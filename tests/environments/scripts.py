@@ -10,13 +10,10 @@ import trl
 
 from grpo_lite import load_recipe
 from grpo_lite.base.choices import Choices, RolloutPlan, UpdatePlan
-from grpo_lite.engine import load
 from grpo_lite.engine.engine import Engine
 from grpo_lite.engine.optimizer import Optimizer
 from grpo_lite.rollout.scheduler import Scheduler
-from grpo_lite.task.load import open_rubric, preflight
-from grpo_lite.task.scoring import Scorer
-from grpo_lite.task.task import roll_out
+from grpo_lite.task.load import open_task
 
 TEMPLATES = Path(trl.__file__).with_name("chat_templates")
 TOOLS = '''
@@ -145,12 +142,12 @@ def follow(monkeypatch, script_of):
         ids = [token for turn in turns for token in (*tokenizer.encode(turn), 2)]
         return dataclasses.replace(made, uniforms=[(ids[len(completion.logprobs)] + 0.5) / 1000])
 
-    def choose(logits, uniforms, params):
+    def sample_tokens(logits, uniforms, params):
         tokens = (uniforms * 1000).long()
         return tokens, logits.log_softmax(-1).gather(1, tokens)
 
     monkeypatch.setattr(Scheduler, "_row", row)
-    monkeypatch.setattr("grpo_lite.rollout.decoder.choose", choose)
+    monkeypatch.setattr("grpo_lite.rollout.decoder.sample_tokens", sample_tokens)
 
 
 def engine_of(policy, plan=PLAN):
@@ -164,11 +161,7 @@ def play(engine, size, *sets, rows=1):
     """The scored groups of the first `rows` examples, and the rollout."""
     tiny.write("tools.py", TOOLS)
     recipe = load_recipe("recipe.yaml", [*SETS, *sets])
-    with open_rubric(recipe) as rubric:
-        checked = preflight(recipe, rubric)
+    with open_task(recipe) as task:
         tiny.write("calls.txt", "")
-        examples, params = checked.dataset.train[:rows], load.sampling_params(recipe, checked.prompter)
-        rollout = roll_out(engine, checked.player, examples, dataclasses.replace(params, group_size=size), (0,))
-        return Scorer(checked.prompter, rubric, engine.world, checked.player).score(
-            examples, rollout.groups, 0
-        ), rollout
+        rollout = task.rollout(engine, task.train[:rows], size, (0,))
+        return task.score(engine, task.train[:rows], rollout.groups, 0), rollout

@@ -11,17 +11,17 @@ import transformers
 import trl
 from scripts import TEMPLATES, TOOLS, call, engine_of, follow, play
 
+from benchmarks.count import update_pass
 from grpo_lite import RunError, load_recipe
 from grpo_lite.base.choices import RolloutPlan, UpdatePlan
-from grpo_lite.engine.forward_backward import accumulate
 from grpo_lite.objective import Objective
 from grpo_lite.recipe.schema import Loss
 from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.scheduler import Scheduler
 from grpo_lite.sandbox.choice import SANDBOXES
-from grpo_lite.task.load import open_rubric, preflight
+from grpo_lite.task.load import open_task
 from grpo_lite.training.metrics import reward_metrics
-from grpo_lite.training.trainer import weigh
+from grpo_lite.training.trainer import with_advantages
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -90,8 +90,8 @@ def test_tokens_masks_loss_and_gradient_are_trls_and_nothing_is_computed_twice(f
         assert batch["completion_ids"][at][there].tolist() == completion.tokens
         assert batch["tool_mask"][at][there].bool().tolist() == completion.mask
     (expected := trainer.compute_loss(trainer.model, batch)).backward()
-    sums = accumulate(
-        policy, weigh([scored], Loss(type="dapo"), 600), Objective("dapo", 0), 1.0, UpdatePlan(2000, 64, 1)
+    sums = update_pass(
+        policy, with_advantages([scored], Loss(type="dapo"), 600), Objective("dapo", 0), 1.0, UpdatePlan(2000, 64, 1)
     )
     theirs = tiny.trainable(trainer.model)
     gradient = torch.cat([theirs[key].grad.flatten() for key in policy.adapter.trained])
@@ -104,7 +104,7 @@ def test_the_python_tool_runs_the_models_code_within_an_episode(policy, monkeypa
         pytest.skip("no sandbox is installed")
     scripted(monkeypatch, [[call("python", code=code), "1"] for code in ("sum(range(5))", "1 / 0")])
     (scored,), _ = play(engine_of(policy), 2, "rollout.tools=[python]")
-    worked, failed = (x.messages[1]["content"] for x in scored.attempts)
+    worked, failed = (x.messages[1]["content"] for x in scored.inputs)
     assert worked == "10\n" and "ZeroDivisionError" in failed
 
 
@@ -112,7 +112,7 @@ def test_each_way_that_a_turn_goes_wrong_has_its_outcome_and_its_metric(policy, 
     scripts = [[call("echo", text=text), "1"] for text in ("hang", "crash", "long", "control")]
     scripted(monkeypatch, [*scripts, [call("add", a=1, b=1)] * 3, *SCRIPTS[2:]])
     (scored,), _ = play(engine_of(policy), 7, BOTH, "rollout.max_turns=3", "rollout.tool_timeout=1")
-    hung, crashed, long, control, endless, errors, malformed = (x.messages for x in scored.attempts)
+    hung, crashed, long, control, endless, errors, malformed = (x.messages for x in scored.inputs)
     assert hung[1]["content"] == "{'error': 'it took over 1 s'}" and "status 3" in crashed[1]["content"]
     assert len(long) == 1 and scored.truncated == [at == 2 for at in range(7)]
     assert len(endless) == 5 and tiny.read("calls.txt").count("add 1 1") == 2
@@ -134,7 +134,7 @@ def test_others_decode_while_one_waits_for_its_tool(policy, monkeypatch):
     finish = Scheduler.finish
     monkeypatch.setattr(Scheduler, "finish", lambda *args: (Path("go").touch(), finish(*args)))
     (scored,), _ = play(engine_of(policy), 2, BOTH, "rollout.tool_timeout=20")
-    assert scored.attempts[0].messages[1]["content"] == "wait"
+    assert scored.inputs[0].messages[1]["content"] == "wait"
 
 
 @pytest.mark.falls_back
@@ -174,7 +174,7 @@ def test_trls_environment_classes_run_and_reach_the_rewards(policy, monkeypatch,
         "rollout.tool_timeout=1",
     )
     # The first and the third share a process, and the third's call hangs.
-    assert scored.attempts[2].messages[1]["content"] == "{'error': 'it took over 1 s'}"
+    assert scored.inputs[2].messages[1]["content"] == "{'error': 'it took over 1 s'}"
     assert scored.parts == {"total": [55, None, 3], "environment": [5, None, 0]} and scored.rewards[0] == 60
     assert "What is 0 + 1? Count.<|im_end|>" in tiny.tokenizer().decode(list(scored.group.prompt))
     assert (
@@ -186,7 +186,7 @@ def test_an_environment_is_reset_again_as_in_trl_and_outlives_its_rewards(policy
     scripted(monkeypatch, [[call("close", door="a"), "ok"]])
     sets = "rollout.environment=tools.py:Doors", "rewards=[tools.py:resets]", "rollout.tool_processes=1"
     (scored,), _ = play(engine_of(policy), 2, *sets)
-    assert min(scored.rewards) > 1 and scored.attempts[0].messages[1]["content"] == "shut"
+    assert min(scored.rewards) > 1 and scored.inputs[0].messages[1]["content"] == "shut"
 
 
 def test_a_game_whose_rows_all_say_the_same_is_held_out_by_its_columns_and_scores_0_if_cut_off(policy, monkeypatch):
@@ -195,8 +195,8 @@ def test_a_game_whose_rows_all_say_the_same_is_held_out_by_its_columns_and_score
     scripted(monkeypatch, [["x y " * 20]])
     (scored,), _ = play(engine_of(policy), 2, *sets, "rollout.max_new_tokens=4")
     assert scored.rewards == [0, 0]
-    with open_rubric(recipe := load_recipe("recipe.yaml", sets)) as rubric:
-        dataset = preflight(recipe, rubric).dataset
+    with open_task(load_recipe("recipe.yaml", sets)) as task:
+        dataset = task.dataset
     trained, held_out = ({x.row.columns["secret"] for x in part} for part in (dataset.train, dataset.eval))
     assert (len(trained), len(held_out)) == (8, 2) and not trained & held_out
 
@@ -237,8 +237,8 @@ def test_prompts_that_differ_within_a_group_in_a_cache_that_is_too_small(family)
     )
     completions = [completion for group in groups for completion in group.group.completions]
     assert len({completion.mask.index(True) for completion in completions}) > 1 and rollout.recomputed_tokens
-    assert max(len(attempt.messages) for group in groups for attempt in group.attempts) >= 3
-    assert all(len(attempt.tokens) <= 90 for group in groups for attempt in group.attempts)
+    assert max(len(item.messages) for group in groups for item in group.inputs) >= 3
+    assert all(len(item.tokens) <= 90 for group in groups for item in group.inputs)
     expected = tiny.stock_logprobs(tiny.stock(base, policy), rollout.groups)
     assert [value for completion in completions for value in completion.logprobs] == pytest.approx(expected, abs=5e-4)
 
@@ -314,7 +314,7 @@ def test_the_plan_for_episodes_is_not_under_the_count():
     from grpo_lite.planner.search import make_plan
 
     policy = tiny.policy(tiny.model(hidden_size=256, num_key_value_heads=4), dtype=torch.bfloat16)
-    work = Workload(policy.spec, LoraSpec(4, 8), 2, False, 2, 8, 48, 248, card=False, episodic=True)
+    work = Workload(policy.spec, LoraSpec(4, 8), 2, False, 2, 8, 48, 248, gpu=False, episodic=True)
     plan = make_plan(work, 2**30)
     engine, sets = (
         engine_of(policy, plan.choices.rollout),

@@ -16,7 +16,7 @@ from exports import HI, RENDERED, SYSTEM, gaps
 from peft import PeftModel
 from safetensors.torch import load_file
 
-from grpo_lite.export import exporting, merging, proof
+from grpo_lite.export import exporting, merging, verification
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -138,11 +138,11 @@ def test_a_large_model_is_merged_in_shards_and_checked_as_a_stream_to_the_same_r
         return [value for printed in found for value in gaps(printed.out)[0]], merged
 
     small = export("small")
-    monkeypatch.setattr(proof, "LARGE", 0)
+    monkeypatch.setattr(verification, "LARGE", 0)
     monkeypatch.setattr(merging, "SHARD_BYTES", 50_000)
     with monkeypatch.context() as patch:
-        patch.setattr(proof.loading, "load_for_inference", None)
-        patch.setattr(proof, "checkpoint_class", None)
+        patch.setattr(verification.load, "load_for_inference", None)
+        patch.setattr(verification, "checkpoint_class", None)
         large = export("large")
     assert large[0] == pytest.approx(small[0], abs=2e-4) and len(list(Path("large-merged").glob("*.safetensors"))) > 2
     torch.testing.assert_close(large[1], small[1], rtol=0, atol=0)

@@ -8,20 +8,22 @@ from pathlib import Path
 
 import gguf
 import pytest
+import real_ollama
 import tiny
 import transformers
 from exports import HI, RENDERED, gaps
 from transformers.models.qwen3_5 import tokenization_qwen3_5
 
+import grpo_lite
 from grpo_lite.data.prompts import Prompter
-from grpo_lite.export import exporting, gguf_architectures, llama_cpp, ollama
+from grpo_lite.export import gguf_architectures, llama_cpp
 from grpo_lite.export.prompting import modelfile
 from grpo_lite.recipe.schema import Data
 
 pytestmark = pytest.mark.usefixtures("project")
 
 needs_llama_cpp = pytest.mark.skipif(not llama_cpp.find_server(), reason="llama.cpp's llama-server is not on the PATH")
-needs_ollama = pytest.mark.skipif(not ollama.find_ollama(), reason="Ollama is not on the PATH")
+needs_ollama = pytest.mark.skipif(not real_ollama.PROGRAM, reason="Ollama is not on the PATH")
 SHORT_RUN = "train.steps=2", "train.prompts_per_step=2", "train.learning_rate=3e-2", "eval.limit=0"
 LLAMA_3 = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 
@@ -55,12 +57,6 @@ def gemma_tokenizer():
     )
     vocabulary = {piece: at for at, piece in enumerate(pieces)}
     return transformers.GemmaTokenizer(vocabulary, merges, chat_template=tiny.TEMPLATE, **special)
-
-
-@pytest.fixture(autouse=True)
-def ollama_only_where_asked_for(request, monkeypatch):
-    if "ollama" not in request.node.name:
-        monkeypatch.setattr(ollama, "find_ollama", lambda: None)
 
 
 @needs_llama_cpp
@@ -154,7 +150,7 @@ def test_a_llama_cpp_that_is_too_old_for_the_family_is_no_failure(cli, train, mo
 def test_no_lora_file_is_written_that_llama_cpp_would_apply_in_part(cli, train):
     train("gemma4_text", *SHORT_RUN, tokenizer=gemma_tokenizer())
     printed = cli("export", "run", "--format", "gguf", "--out", "out").out
-    assert "no lora.gguf" in printed and "kept" in printed and not Path("out/lora.gguf").exists()
+    assert "no lora.gguf" in printed and "export matches" in printed and not Path("out/lora.gguf").exists()
 
 
 THINKING = tiny.TEMPLATE + "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
@@ -173,12 +169,28 @@ def test_ollama_gets_the_training_prompt_and_gives_the_same_replies(cli, train, 
     tokenizer = gemma_tokenizer() if words == "gemma" else tiny.tokenizer(words)
     train(family, *SHORT_RUN, *sets, "rollout.min_p=0.01", "rollout.max_new_tokens=4", tokenizer=tokenizer, **changes)
     monkeypatch.setattr(llama_cpp, "find_server", lambda: None)
-    printed = cli("export", "run", "--format", "gguf", "--out", "out").out
-    assert int(re.search(r"all 4 prompts have the same tokens as in training, and (\d) greedy", printed)[1]) >= 3, (
-        printed
-    )
-    assert "<think></think>" in (text := tiny.read("out/Modelfile")) and 'stop "</a>"' in text and "min_p 0.01" in text
-    assert not [path for path in Path("out").iterdir() if path.is_dir()]
+    cli("export", "run", "--format", "gguf", "--out", "out")
+    text = tiny.read("out/Modelfile")
+    assert "<think></think>" in text and 'stop "</a>"' in text and "min_p 0.01" in text
 
-    monkeypatch.setattr(exporting, "modelfile", lambda *args: modelfile(*args).replace("<think></think>", ""))
-    assert "does NOT give the training prompt" in cli("export", "run", "--format", "gguf", "--out", "wrong").out
+    questions = [f"What is {n} + 1?" for n in range(4)]
+    with grpo_lite.load("run", overrides=["runtime.device=cpu"]) as model:
+        prompts = [model._open().from_prompt(question).tokens for question in questions]
+        ours = model.generate(questions)
+
+    def same_prompt(answer, prompt):
+        """`context` is prompt and reply tokenised together, so the prompt's last token may have joined the reply."""
+        return answer["prompt_eval_count"] == len(prompt) and answer["context"][: len(prompt) - 1] == prompt[:-1]
+
+    def printable(reply):
+        """Ollama leaves out control tokens, and bytes that are not a whole character."""
+        return re.sub(r"\[PAD\d+\]|<\|\w+\|>|\ufffd", "", reply).strip()
+
+    with real_ollama.serving("out") as ask:
+        answers = [ask(question, 4) for question in questions]
+    assert all(map(same_prompt, answers, prompts))
+    assert sum(printable(answer["response"]) == printable(reply) != "" for answer, reply in zip(answers, ours)) >= 3
+
+    tiny.write("out/Modelfile", text.replace("<think></think>", ""))
+    with real_ollama.serving("out") as ask:
+        assert not same_prompt(ask(questions[0], 4), prompts[0])

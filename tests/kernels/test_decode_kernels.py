@@ -38,11 +38,11 @@ def assert_near(got, expected, units=2):
 
 
 def make_cache(pages, heads, size, value_size, dtype, unit=None):
-    """Keys and values as views into a slab that holds other layers too."""
+    """Keys and values as views into a KV cache that holds other layers too."""
     unit = unit or PAGE * size * value_size
-    slab = randn(pages, (2 + heads * PAGE * (size + value_size) // unit) * unit, dtype=dtype)
-    keys, values, _ = slab.split(
-        [heads * PAGE * size, heads * PAGE * value_size, slab.shape[1] - heads * PAGE * (size + value_size)], 1
+    memory = randn(pages, (2 + heads * PAGE * (size + value_size) // unit) * unit, dtype=dtype)
+    keys, values, _ = memory.split(
+        [heads * PAGE * size, heads * PAGE * value_size, memory.shape[1] - heads * PAGE * (size + value_size)], 1
     )
     return keys.unflatten(1, (heads, PAGE, size)), values.unflatten(1, (heads, PAGE, value_size))
 
@@ -132,10 +132,12 @@ def test_a_nan_in_the_cache_reaches_only_the_rows_that_read_it(backend):
 @needs_triton
 def test_pages_past_2_to_the_31():
     if DEVICE == "cuda" and torch.cuda.mem_get_info()[0] < 5 * 2**30:
-        pytest.skip("needs 5 GB on the card")
+        pytest.skip("needs 5 GB on the GPU")
     # Three pages, far apart in a buffer whose other memory is never touched.
-    slab = torch.empty_strided((3, 2, 1, PAGE, 16), (2**30 + 256, 256, 256, 16, 1), dtype=torch.float16, device=DEVICE)
-    keys, values = slab.copy_(torch.randn(slab.shape)).unbind(1)
+    memory = torch.empty_strided(
+        (3, 2, 1, PAGE, 16), (2**30 + 256, 256, 256, 16, 1), dtype=torch.float16, device=DEVICE
+    )
+    keys, values = memory.copy_(torch.randn(memory.shape)).unbind(1)
     q, k, v = randn(3, 1, 1, 16, dtype=torch.float16)
     tables = make_tables([9], [(0, 4)], 3)
     tables.own_pages[0, 0], tables.prompt_pages[0, 0] = 2, 1

@@ -90,5 +90,5 @@ def test_flash_linear_attention_is_used_only_if_it_passes_its_check(sound, monke
         sys.modules, "fla.ops.gated_delta_rule", types.SimpleNamespace(chunk_gated_delta_rule=chunk_gated_delta_rule)
     )
     checked = tiny.verified(policy)
-    assert calls and checked.paths.own_layers and checked.paths.delta_kernels == ("fla" if sound else "torch")
+    assert calls and checked.paths.fused_decoder and checked.paths.delta_kernels == ("fla" if sound else "torch")
     assert ("flash-linear-attention's" in caplog.text) != sound

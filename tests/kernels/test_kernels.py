@@ -97,7 +97,7 @@ def test_row_offsets_past_2_to_the_31():
     from grpo_kernels import logprobs, logprobs_triton
 
     if DEVICE == "cuda" and torch.cuda.mem_get_info()[0] < 5 * 2**30:
-        pytest.skip("needs 5 GB on the card")
+        pytest.skip("needs 5 GB on the GPU")
     # Three short rows, far apart in a buffer whose other pages are never touched.
     raw = torch.empty_strided((3, 50), (2**30 + 64, 1), dtype=torch.float16, device=DEVICE).copy_(torch.randn(3, 50))
     wide, targets = raw.double().requires_grad_(), torch.tensor([0, 7, 49], device=DEVICE)

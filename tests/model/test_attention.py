@@ -1,4 +1,4 @@
-"""The card's attention call, run on a CPU against an imitation of torch's CUDA operator; on a GPU, the real one."""
+"""The GPU's attention call, run on a CPU against an imitation of torch's CUDA operator; on a GPU, the real one."""
 
 import itertools
 import random
@@ -113,17 +113,17 @@ def compare(groups, spec, fused=True):
 
 
 @pytest.fixture
-def as_on_a_card(monkeypatch):
-    monkeypatch.setattr(attention, "fused_kernel", lambda _: block_attention.FusedOnCard)
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(attention, "fused_kernel", lambda _: block_attention.FusedOnGpu)
 
 
 @pytest.mark.parametrize(("prompts", "completions"), [(2, 1), (2, 8), (6, 8)])
-def test_a_card_makes_three_calls_however_many_completions(as_on_a_card, prompts, completions):
+def test_a_gpu_makes_three_calls_however_many_completions(as_on_a_gpu, prompts, completions):
     operators = compare(random_groups(prompts, completions, 40), Attention(4, 2, 16, 16, 0.3))
     assert operators.calls == {"forward": 3, "backward": 3}
 
 
-def test_a_very_uneven_batch_keeps_the_kernels_padded_workspace_small(as_on_a_card, monkeypatch):
+def test_a_very_uneven_batch_keeps_the_kernels_padded_workspace_small(as_on_a_gpu, monkeypatch):
     monkeypatch.setattr(block_attention, "WORKSPACE_ELEMENTS", 0)
     groups = random_groups(4, 8, 3)
     groups[2][1][3] = [0] * 300

@@ -1,14 +1,14 @@
-"""Launches and decode steps on the card's path, counted on the meta device."""
+"""Launches and decode steps on the GPU's path, counted on the meta device."""
 
 import dataclasses
 
 import pytest
 
 from benchmarks import cache, launches
-from benchmarks.count import fake_tensors, worst_samples
+from benchmarks.count import fake_tensors, update_pass, worst_samples
 from benchmarks.memory import recipe_plan, row_plan
 from grpo_lite.doctor.shapes import shape_config
-from grpo_lite.engine.forward_backward import accumulate, micro_batches
+from grpo_lite.engine.forward_backward import micro_batches
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.policy import assemble
 from grpo_lite.model.source import skeleton
@@ -20,9 +20,9 @@ def count(layers, checkpointed, plan, samples):
     config.num_hidden_layers, config.layer_types = layers, config.layer_types[:layers]
     model = skeleton(config)
     with fake_tensors():
-        policy = assemble(model, launches.CARD, LoraSpec(), nf4=True)
+        policy = assemble(model, launches.GPU, LoraSpec(), nf4=True)
         with launches.counting() as update:
-            accumulate(policy, samples, Objective(), 1.0, dataclasses.replace(plan, checkpointed_layers=checkpointed))
+            update_pass(policy, samples, Objective(), 1.0, dataclasses.replace(plan, checkpointed_layers=checkpointed))
         return launches.decode_step(policy).total(), update.total()
 
 
@@ -48,7 +48,7 @@ def test_qwen3_4b_in_5_gb_decodes_all_its_completions_at_once_and_finishes_at_th
 
 
 @pytest.mark.parametrize(("budget", "most_steps"), [(5, 2120), (4.6, 2240)])
-def test_card_6gb_evaluates_32_rows_at_a_time(budget, most_steps):
+def test_gpu_6gb_evaluates_32_rows_at_a_time(budget, most_steps):
     """Twelve at a time, these take 5,256 steps."""
     config, plan = recipe_plan("card-6gb", budget)
     lengths = cache.gsm8k_like_lengths(seed=0, count=200)

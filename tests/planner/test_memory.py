@@ -21,18 +21,18 @@ from grpo_lite.planner.estimate import Workload
 from grpo_lite.planner.plan import Plan
 from grpo_lite.planner.search import make_plan
 
-CPU, META = torch.device("cpu"), torch.device("meta")  # on `meta`, the branches written for a card run
+CPU, META = torch.device("cpu"), torch.device("meta")  # on `meta`, the branches written for a GPU run
 
 
 @pytest.mark.parametrize("row", [("Qwen2.5-1.5B", 1024, 3.2), tiny.slow(("Qwen2.5-7B", 1024, 5, 8, True))], ids=str)
-def test_the_plan_is_close_above_the_count_with_a_small_cards_choices(row):
+def test_the_plan_is_close_above_the_count_with_a_small_gpus_choices(row):
     """On three layers, since they are alike. `benchmarks.memory` runs them all."""
     whole, config = row_plan(*row), shape_config(row[0], num_hidden_layers=3)
     kept = len(whole.work.spec.layers) - whole.choices.update.checkpointed_layers
     update = dataclasses.replace(whole.choices.update, checkpointed_layers=max(0, 3 - kept))
     work = dataclasses.replace(whole.work, spec=read_spec(skeleton(config)), eval_rows=0)
-    slab_bytes = whole.choices.rollout.slab_bytes * 3 // len(whole.work.spec.layers)
-    rollout = dataclasses.replace(whole.choices.rollout, slab_bytes=slab_bytes)
+    cache_bytes = whole.choices.rollout.cache_bytes * 3 // len(whole.work.spec.layers)
+    rollout = dataclasses.replace(whole.choices.rollout, cache_bytes=cache_bytes)
     plan = Plan(work, dataclasses.replace(whole.choices, rollout=rollout, update=update), whole.budget)
     counted = count_step(config, plan, Hardware(META, torch.bfloat16), batches=1)
     assert {phase: counted[phase] for phase in plan.phases if counted[phase] > plan.tensors(phase)} == {}
@@ -76,7 +76,7 @@ def test_the_plan_is_never_under_the_count_for_other_families(family, device, dt
 
 def test_the_count_on_fake_tensors_equals_the_count_on_real_ones():
     config = tiny.config()
-    plan = make_plan(Workload(read_spec(skeleton(config)), LoraSpec(), 4, True, 2, 4, 16, 64, card=False), 2 * GB)
+    plan = make_plan(Workload(read_spec(skeleton(config)), LoraSpec(), 4, True, 2, 4, 16, 64, gpu=False), 2 * GB)
     fake, real = (count_step(config, plan, Hardware(CPU, torch.float32), fake) for fake in (True, False))
     assert all(fake[phase] == pytest.approx(real[phase], rel=0.02) for phase in ("resident", "rollout", "update"))
 
@@ -86,7 +86,7 @@ def test_the_count_on_fake_tensors_equals_the_count_on_real_ones():
 )
 def test_the_start_up_checks_stay_within_the_plans_load_phase(sizes):
     model = skeleton(tiny.config(**sizes))
-    plan = make_plan(Workload(read_spec(model), LoraSpec(), 4, True, 2, 4, 64, 64, card=False), 2 * GB)
+    plan = make_plan(Workload(read_spec(model), LoraSpec(), 4, True, 2, 4, 64, 64, gpu=False), 2 * GB)
     with LiveBytes() as count:
         policy = assemble(model, Hardware(CPU, torch.float32), LoraSpec(), nf4=True)
         verify(policy, list(range(5, 29)), 128, plan.work.trial_plan(plan.choices.rollout), plan.choices.update)
@@ -101,7 +101,7 @@ def test_the_fp32_reference_of_the_checks_stays_within_the_load_phase(nf4, monke
     monkeypatch.setattr(whole_model, "GRADIENT_TOLERANCE", {torch.float16: 0})
     monkeypatch.setattr(whole_model, "TRIES", 1)
     model = skeleton(tiny.config(hidden_size=1024, intermediate_size=8192, num_hidden_layers=1))
-    plan = make_plan(Workload(read_spec(model), LoraSpec(), 2, nf4, 2, 4, 64, 64, card=False), 2 * GB)
+    plan = make_plan(Workload(read_spec(model), LoraSpec(), 2, nf4, 2, 4, 64, 64, gpu=False), 2 * GB)
     with LiveBytes() as count:
         policy = assemble(model, Hardware(CPU, torch.float16), LoraSpec(), nf4)
         with trial_adapter(policy.adapter):

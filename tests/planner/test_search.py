@@ -35,7 +35,7 @@ from grpo_lite.rollout.trajectory import SamplingParams
     ],
     ids=str,
 )
-def test_the_cards_that_people_own_get_a_cache_worth_having(row, cache_tokens):
+def test_the_gpus_that_people_own_get_a_cache_worth_having(row, cache_tokens):
     found = row_plan(*row).as_json()
     assert found["fits"] and found["cache_tokens"] >= cache_tokens and found["host_gb"] < 6
 
@@ -52,7 +52,7 @@ def test_more_memory_never_gives_a_slower_plan(seed):
         group_size=rng.choice([2, 5, 8, 16]),
         prompt_tokens=rng.choice([40, 256, 1500]),
         new_tokens=rng.choice([30, 512, 1024, 9000]),
-        card=rng.random() < 0.8,
+        gpu=rng.random() < 0.8,
         graphs=rng.random() < 0.8,
         int8_head=rng.random() < 0.4,
         eval_rows=rng.choice([0, 200]),
@@ -70,12 +70,12 @@ def test_more_memory_never_takes_rows_or_cache_from_gsm8k_7b():
     assert {(plan.choices.rollout.width, plan.as_json()["cache_tokens"]) for plan in plans} == {(32, 32 * 512)}
 
 
-def test_a_roomy_card_keeps_everything_on_the_card_and_its_graphs_too():
+def test_a_roomy_gpu_keeps_everything_on_the_gpu_and_its_graphs_too():
     tight, roomy = row_plan("1.5B", 1024, 3), row_plan("1.5B", 1024, 40)
     chosen = roomy.choices
     assert not (chosen.host_optimizer or chosen.update.checkpointed_layers or chosen.update.mlp_chunk)
     assert chosen.rollout.keep and not tight.choices.rollout.keep
-    assert roomy.phases["update"]["kept for CUDA graphs"] > chosen.rollout.slab_bytes
+    assert roomy.phases["update"]["kept for CUDA graphs"] > chosen.rollout.cache_bytes
 
 
 @pytest.mark.parametrize("budget", [3.2, 5, 6.9])
@@ -117,7 +117,7 @@ def test_a_fallback_is_planned_for_and_refused_if_it_does_not_fit():
         return start_engine(model, Hardware(torch.device("cpu"), torch.float32), plan, list(range(5, 29)), params)
 
     spec, params = read_spec(tiny.model(vocab_size=30_000)), SamplingParams(4, 1500, ())
-    work = Workload(spec, LoraSpec(), 4, False, 2, 4, 64, 1500, card=False)
+    work = Workload(spec, LoraSpec(), 4, False, 2, 4, 64, 1500, gpu=False)
     with pytest.raises(InputError, match="Without the fast paths that failed.*runtime.memory="):
         start(int(1.2 * GB))
     engine, plan = start(4 * GB)

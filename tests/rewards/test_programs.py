@@ -135,7 +135,7 @@ def test_the_walls(sandbox, tmp_path, monkeypatch):
     assert python("import os\nos.environ.get('MY_TOKEN', 'absent')") == "'absent'\n"
     assert python("open('a.txt', 'w').write('kept')\nopen('a.txt').read()") == "'kept'\n"
     with socket.create_server(("127.0.0.1", 0)) as server:
-        attempts = [
+        inputs = [
             f"open({str(tmp_path / 'mine.txt')!r}).read()",
             f"open({str(tmp_path / 'new.txt')!r}, 'w')",
             f"open({__file__!r}).read()",
@@ -146,7 +146,7 @@ def test_the_walls(sandbox, tmp_path, monkeypatch):
             "bytearray(2**30)",
             "for n in range(99): open(f'{n}.txt', 'w').write('x' * 2**20)",
         ]
-        for code in attempts:
+        for code in inputs:
             with pytest.raises(RuntimeError):
                 python(code)
         server.setblocking(False)

@@ -14,7 +14,7 @@ import tiny
 
 from grpo_lite.data.rows import Row
 from grpo_lite.recipe.schema import Reward
-from grpo_lite.rewards.reward_function import Attempt, RewardError
+from grpo_lite.rewards.reward_function import RewardError, RewardInput
 from grpo_lite.rewards.rubric import Rubric
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -25,8 +25,8 @@ def write(source, name="user.py"):
         file.write(source)
 
 
-def attempts(*texts, prompt="q"):
-    return [Attempt(Row("line 1", prompt, "4", {"level": 3, "answer": 4}), text, [5, 6]) for text in texts]
+def inputs(*texts, prompt="q"):
+    return [RewardInput(Row("line 1", prompt, "4", {"level": 3, "answer": 4}), text, [5, 6]) for text in texts]
 
 
 def test_trl_style_functions_run_unchanged():
@@ -45,7 +45,7 @@ async def f(prompts, completions, completion_ids, level, answer, trainer_state, 
 """
     )
     with Rubric([Reward(name="user.py:f", weight=0.5, args={"scale": 10})], 8) as rubric:
-        scores = rubric.score(attempts("a", "bb", prompt=[{"role": "user", "content": "q"}]), 2, step=7)
+        scores = rubric.score(inputs("a", "bb", prompt=[{"role": "user", "content": "q"}]), 2, step=7)
     assert (scores.parts, scores.totals, scores.metrics) == ({"f": [120, 130]}, [60, 65], {"rewards/f/seen": 2})
 
 
@@ -60,9 +60,9 @@ def test_trls_own_reward_functions_run_on_a_plain_table(cli):
 def test_none_is_neither_prize_nor_penalty():
     write("def f(completions, **_):\n    return [1, None, 3, float('nan'), None, None]\n")
     with Rubric([Reward(name="user.py:f")], 8) as rubric:
-        assert list(map(math.isnan, rubric.score(attempts(*"444444"), 3, 0).totals)) == [0, 1, 0, 1, 1, 1]
+        assert list(map(math.isnan, rubric.score(inputs(*"444444"), 3, 0).totals)) == [0, 1, 0, 1, 1, 1]
     with Rubric([Reward(name="user.py:f"), Reward(name="numeric_answer", weight=10)], 8) as rubric:
-        assert rubric.score(attempts(*"444454"), 3, 0).totals == [11, 12, 13, 10, 0, 10]
+        assert rubric.score(inputs(*"444454"), 3, 0).totals == [11, 12, 13, 10, 0, 10]
 
 
 @pytest.mark.parametrize(
@@ -104,12 +104,12 @@ def test_bad_reward_settings(cli, rewards, message):
 def test_a_hang_is_killed_and_counted_and_three_in_a_row_stop():
     write("import time\ndef f(completions, **_):\n    time.sleep(int(completions[0]))\n    return [1, 2]")
     with Rubric([Reward(name="user.py:f", timeout=1)], 8) as rubric:
-        hung = rubric.score(attempts("999", ""), 2, 0)
+        hung = rubric.score(inputs("999", ""), 2, 0)
         assert hung.parts == {"f": [None, None]} and hung.metrics == {"rewards/f/timeouts": 1}
-        assert rubric.score(attempts("0", ""), 2, 0).totals == [1, 2]
+        assert rubric.score(inputs("0", ""), 2, 0).totals == [1, 2]
         with pytest.raises(RewardError, match="Reward f took over 1 s 3 times"):
             for _ in range(3):
-                rubric.score(attempts("999", ""), 2, 0)
+                rubric.score(inputs("999", ""), 2, 0)
 
 
 def test_a_crash_in_mid_run_loses_no_training(cli):
@@ -152,9 +152,9 @@ def test_a_passing_failure_is_tried_again_after_longer_and_longer_waits(monkeypa
     monkeypatch.setattr("grpo_lite.rewards.reward_function.time", type("Clock", (), {"sleep": waits.append}))
     write("calls = []\ndef f(**_):\n    calls.append(1)\n    assert len(calls) == 3, '503'\n    return [1, 2]")
     with Rubric([Reward(name="user.py:f")], 8) as rubric:
-        assert rubric.score(attempts("a", "b"), 2, 0).totals == [1, 2] and waits == [0.01, 0.02]
+        assert rubric.score(inputs("a", "b"), 2, 0).totals == [1, 2] and waits == [0.01, 0.02]
         with pytest.raises(RewardError, match="503"):
-            rubric.score(attempts("a", "b"), 2, 0)
+            rubric.score(inputs("a", "b"), 2, 0)
     assert caplog.text.count("Trying again") == 4
 
 
@@ -166,14 +166,14 @@ def test_a_reward_inside_a_package_imports_from_it(imports):
         tiny.write(f"src/pkg/{name}.py", text)
     tiny.write("src/pkg/inner/mine.py", f"{imports}\ndef f(**_): return [N]")
     with Rubric([Reward(name=f"{Path('src/pkg/inner/mine.py').absolute()}:f")], 8) as rubric:
-        assert rubric.score(attempts("a"), 1, 0).totals == [7]
+        assert rubric.score(inputs("a"), 1, 0).totals == [7]
 
 
 def test_columns_named_like_logs_reach_rewards():
     write("def f(log_level, log_metric, **_):\n    log_metric('ok', 1)\n    return log_level")
     with Rubric([Reward(name="user.py:f")], 8) as rubric:
         assert rubric.score(
-            [Attempt(Row("line 1", "q", None, {"log_level": 3, "log_metric": 4}), "a", [])], 1, 0
+            [RewardInput(Row("line 1", "q", None, {"log_level": 3, "log_metric": 4}), "a", [])], 1, 0
         ).totals == [3]
 
 
@@ -208,9 +208,9 @@ def test_a_rewards_children_end_with_its_time_out_its_crash_or_the_run(text):
     with Rubric([Reward(name="user.py:f", timeout=5)], 8) as rubric:
         if text == "crash":
             with pytest.raises(RewardError, match="status 1"):
-                rubric.score(attempts(text), 1, 0)
+                rubric.score(inputs(text), 1, 0)
         else:
-            assert rubric.score(attempts(text), 1, 0).parts == {"f": [None if text == "busy" else 1]}
+            assert rubric.score(inputs(text), 1, 0).parts == {"f": [None if text == "busy" else 1]}
         assert text == "fine" or not survivors()
     assert not survivors()
 

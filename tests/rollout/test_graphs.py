@@ -21,8 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo_lite.base.choices import RolloutPlan
 from grpo_lite.rollout import graphs
-from grpo_lite.rollout.batch import Batch, Row, Shape
-from grpo_lite.rollout.cache import slab_bytes_for
+from grpo_lite.rollout.batch import Batch, DecodeRow, Shape
+from grpo_lite.rollout.cache import cache_bytes_for
 from grpo_lite.rollout.decoder import Decoder
 from grpo_lite.rollout.sampler import Sampler
 from grpo_lite.rollout.trajectory import SamplingParams
@@ -78,7 +78,7 @@ class TapeRecorder:
 @pytest.fixture
 def calls(monkeypatch):
     """The recorder's calls, by name."""
-    made, base = [], TapeRecorder if tiny.DEVICE.type == "cpu" else graphs.Recorder
+    made, base = [], TapeRecorder if tiny.DEVICE.type == "cpu" else graphs.GraphRecorder
 
     class Counting(base):
         def warm_up(self, step):
@@ -89,7 +89,7 @@ def calls(monkeypatch):
             made.append("capture")
             return super().capture(step)
 
-    monkeypatch.setattr(graphs, "Recorder", Counting)
+    monkeypatch.setattr(graphs, "GraphRecorder", Counting)
     return made
 
 
@@ -124,7 +124,7 @@ def test_embeddings_on_the_host_are_fed_to_the_graphs(family, calls):
 def test_graphs_follow_a_cache_that_grows_and_drives_out_the_copies(calls):
     policy, params = eager_policy(), SamplingParams(3, 270, ())
     expected = tokens(tiny.sample(policy, requests(PROMPTS[:1]), params, WIDE))
-    sampler, plan = Sampler(policy.taking(graphs=True)), RolloutPlan(4, 1, 64, slab_bytes_for(policy.spec, 4, [600]))
+    sampler, plan = Sampler(policy.taking(graphs=True)), RolloutPlan(4, 1, 64, cache_bytes_for(policy.spec, 4, [600]))
     rollout = sampler.sample(requests(PROMPTS[:1]), params, plan)
     assert same_samples(tokens(rollout.groups), expected) and rollout.recomputed_tokens
     assert len({copies for _, copies, _ in sampler.graph_checks.passed}) > 1 and not sampler.graph_checks.failed
@@ -133,7 +133,7 @@ def test_graphs_follow_a_cache_that_grows_and_drives_out_the_copies(calls):
 @pytest.mark.parametrize("copies", [True, False])
 @pytest.mark.parametrize("keep", [True, False])
 def test_a_later_rollout_keeps_its_graphs_or_only_captures_them_and_sees_the_new_adapter(calls, keep, copies):
-    policy = eager_policy(nf4=True, dtype=torch.float16).taking(graphs=True, dense_copies=copies)
+    policy = eager_policy(nf4=True, dtype=torch.float16).taking(graphs=True, dequantised_weights=copies)
     sampler, params, plan = Sampler(policy), SamplingParams(2, 12, ()), dataclasses.replace(WIDE, keep=keep)
     first = sampler.sample(requests(PROMPTS), params, plan).groups
     assert calls == ["warm up", "capture"]
@@ -155,7 +155,7 @@ def refuse(self, step):
 @pytest.mark.falls_back
 @pytest.mark.parametrize(("capture", "reason"), [(lambda *_: lambda: None, "differs"), (refuse, "not permitted")])
 def test_a_bad_graph_falls_back_with_its_reason(capture, reason, calls, monkeypatch, caplog):
-    monkeypatch.setattr(graphs.Recorder, "capture", capture)
+    monkeypatch.setattr(graphs.GraphRecorder, "capture", capture)
     policy, params = eager_policy(), SamplingParams(3, 12, STOPS)
     expected, sampler = (
         tokens(tiny.sample(policy, requests(PROMPTS), params, WIDE)),
@@ -216,7 +216,7 @@ def test_a_failed_capture_leaves_the_allocator_usable(torch_cleans_up, monkeypat
     monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", end, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_releasePool", lambda _, pool: released.append(pool), raising=False)
     with pytest.raises(RuntimeError, match="not permitted"):
-        graphs.Recorder().capture(lambda: refuse(None, None))
+        graphs.GraphRecorder().capture(lambda: refuse(None, None))
     assert not open_pools and len(released) == (not torch_cleans_up)
 
 
@@ -229,7 +229,7 @@ def test_torch_has_the_calls_that_end_a_failed_capture():
 def test_after_a_really_failed_capture_memory_is_still_given_back():
     x = torch.ones(8, device="cuda")
     with pytest.raises(RuntimeError):
-        graphs.Recorder().capture(lambda: (x * 2).sum().item())
+        graphs.GraphRecorder().capture(lambda: (x * 2).sum().item())
     torch.empty(2**28, device="cuda")
     held = torch.cuda.memory_reserved()
     torch.cuda.empty_cache()
@@ -240,4 +240,4 @@ def test_after_a_really_failed_capture_memory_is_still_given_back():
 def test_the_last_three_sequences_are_not_padded(running, width):
     policy, plan = eager_policy().taking(graphs=True), RolloutPlan(24, 3, 8, 2**20)
     decoder = Decoder(policy, SamplingParams(8, 8, ()), plan, graphs.GraphChecks())
-    assert decoder.shape([Row(0, at // 8, [2], 5, [3], 1, ()) for at in range(running)]).rows == width
+    assert decoder.shape([DecodeRow(0, at // 8, [2], 5, [3], 1, ()) for at in range(running)]).rows == width

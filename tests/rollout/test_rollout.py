@@ -24,7 +24,7 @@ from grpo_lite.base.hardware import Hardware
 from grpo_lite.model.adapter import LoraSpec
 from grpo_lite.model.policy import assemble
 from grpo_lite.rollout.cache import PagedCache
-from grpo_lite.rollout.sampling import choose
+from grpo_lite.rollout.sampling import sample_tokens
 from grpo_lite.rollout.trajectory import Request, SamplingParams
 from grpo_lite.rollout.weights import DecodingWeights
 
@@ -35,7 +35,7 @@ def test_greedy_equals_stock_generate(family):
     policy = tiny.policy(base)
     stock = tiny.stock(base, policy)
     assert policy.paths.shared_prompts == (family not in ("bloom", "lfm2_moe"))
-    assert policy.paths.own_layers == (
+    assert policy.paths.fused_decoder == (
         policy.paths.shared_prompts and not family.startswith(("gemma", "gpt2", "granite"))
     )
     for prompts in (PROMPTS, PREFIXED):
@@ -49,7 +49,10 @@ def test_greedy_equals_stock_generate(family):
             assert (
                 tokens(
                     tiny.sample(
-                        policy.taking(dense_copies=copies), requests(prompts), SamplingParams(2, 14, STOPS, 0.0), plan
+                        policy.taking(dequantised_weights=copies),
+                        requests(prompts),
+                        SamplingParams(2, 14, STOPS, 0.0),
+                        plan,
                     )
                 )
                 == expected
@@ -114,7 +117,7 @@ def test_top_k_and_top_p_match_transformers_and_report_untruncated_logprobs(top_
     logits = torch.randn(1, 12, generator=torch.Generator().manual_seed(3))
     kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 12)(None, logits.clone()))
     grid = (torch.arange(10_000)[:, None] + 0.5) / 10_000
-    chosen, logp = choose(logits.repeat(10_000, 1), grid, SamplingParams(1, 1, (), 1.0, top_p, top_k))
+    chosen, logp = sample_tokens(logits.repeat(10_000, 1), grid, SamplingParams(1, 1, (), 1.0, top_p, top_k))
     torch.testing.assert_close(torch.bincount(chosen[:, 0], minlength=12) / 1e4, kept.softmax(-1)[0], atol=2e-4, rtol=0)
     torch.testing.assert_close(logp[:, 0], logits.log_softmax(-1)[0, chosen[:, 0]])
 
@@ -130,7 +133,7 @@ def test_base_bytes_never_change_and_copies_are_dropped(monkeypatch):
         before = [layer.stored.clone() for layer in layers]
         for _ in range(100):
             tiny.sample(policy, requests(PROMPTS[:1]), SamplingParams(2, 1, ()), WIDE)
-        with contextlib.suppress(KeyError), DecodingWeights(policy, torch.empty(0)).in_stock_layers():
+        with contextlib.suppress(KeyError), DecodingWeights(policy, torch.empty(0)).in_transformers_modules():
             raise KeyError
         assert all(
             torch.equal(a, b.stored) and b.stand_in is None and b.pair[0].requires_grad for a, b in zip(before, layers)
@@ -194,7 +197,7 @@ def test_at_least_95_percent_of_a_small_adapter_is_kept_in_16_bits(dtype, nf4, p
     monkeypatch.setattr("grpo_lite.model.linear.CHUNK_ELEMENTS", 50_000)
     model = tiny.model(hidden_size=256, intermediate_size=2048, num_hidden_layers=1)
     policy = assemble(model, Hardware(tiny.DEVICE, dtype), LoraSpec(), nf4)
-    layer = policy.own.layers[0].gate_up[0]
+    layer = policy.fused.layers[0].gate_up[0]
     x = torch.randn(300 if path == "prefill" else 256, 256, generator=torch.Generator().manual_seed(0)).to(
         tiny.DEVICE, dtype
     )
@@ -215,7 +218,7 @@ def test_at_least_95_percent_of_a_small_adapter_is_kept_in_16_bits(dtype, nf4, p
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2"])
 def test_an_int8_head_and_weights_in_parts_sample_what_the_trainer_scores(family, monkeypatch):
-    policy = tiny.policy(tiny.model(family), nf4=True, int8_head=True).taking(dense_copies=False)
+    policy = tiny.policy(tiny.model(family), nf4=True, int8_head=True).taking(dequantised_weights=False)
     params, split = SamplingParams(3, 12, STOPS), dataclasses.replace(WIDE, split_products=True)
     whole = tiny.sample(policy, requests(PREFIXED), params, WIDE)
     monkeypatch.setattr("grpo_lite.rollout.weights.PART_ELEMENTS", 3000)

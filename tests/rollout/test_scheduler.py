@@ -11,8 +11,9 @@ from rollouts import PREFIXED, PROMPTS, STOPS, WIDE, requests, same_samples, sam
 
 from benchmarks.count import STOP, ScriptedDecoder
 from grpo_lite.base.choices import RolloutPlan
-from grpo_lite.rollout.cache import PAGE, RESERVED_PAGES, slab_bytes_for
+from grpo_lite.rollout.cache import PAGE, RESERVED_PAGES, cache_bytes_for
 from grpo_lite.rollout.decoder import Decoder
+from grpo_lite.rollout.drivers import SingleTurns
 from grpo_lite.rollout.graphs import GraphChecks
 from grpo_lite.rollout.sampler import Sampler
 from grpo_lite.rollout.scheduler import Scheduler
@@ -38,7 +39,7 @@ def passes(policy):
 def test_completions_that_give_way_are_recomputed_and_sample_the_same(family, stops):
     policy, params = tiny.policy(tiny.model(family), nf4=True), SamplingParams(3, 70, stops)
     roomy = Sampler(policy).sample(requests(PREFIXED), params, WIDE)
-    plan = RolloutPlan(12, 4, 20, slab_bytes_for(policy.spec, 4, [300]))
+    plan = RolloutPlan(12, 4, 20, cache_bytes_for(policy.spec, 4, [300]))
     tight = Sampler(policy).sample(requests(PREFIXED), params, plan)
     assert roomy.recomputed_tokens == 0 and tight.recomputed_tokens > 100 and tight.decode_steps > roomy.decode_steps
     assert same_samples(tokens(tight.groups), tokens(roomy.groups))
@@ -71,17 +72,17 @@ def test_a_cap_that_is_never_reached_costs_no_step_and_no_dense_copy(policy):
         with torch.no_grad():
             return decoder.run(requests(PROMPTS)).decode_steps, len(decoder.weights.copied)
 
-    assert slab_bytes_for(policy.spec, 4, [1280] * 3) > plan.slab_bytes
+    assert cache_bytes_for(policy.spec, 4, [1280] * 3) > plan.cache_bytes
     assert run(64) == run(1280) == (max(lengths), 8)
 
 
-def test_dense_copies_give_way_before_any_completion(policy):
-    plan = RolloutPlan(4, 1, 100, slab_bytes_for(policy.spec, 4, [200] * 4))
+def test_dequantised_weights_give_way_before_any_completion(policy):
+    plan = RolloutPlan(4, 1, 100, cache_bytes_for(policy.spec, 4, [200] * 4))
     decoder = Decoder(policy, SamplingParams(4, 200, ()), plan, GraphChecks())
     with torch.no_grad():
         scheduler = Scheduler(decoder, [Request([7])])
         at_first = len(decoder.weights.copied)
-        scheduler.run_single_turns()
+        SingleTurns([Request([7])]).drive(scheduler)
     assert at_first > 0 and not decoder.weights.copied and scheduler.recomputed_tokens == 0
     groups = [Group([7], [completion.trajectory() for completion in scheduler.completions])]
     assert sampler_logprobs(groups) == pytest.approx(trainer_logprobs(policy, groups), abs=2e-4)
@@ -127,7 +128,7 @@ def test_a_paused_completion_goes_on_after_its_observation(policy, passes, monke
     assert sampler_logprobs(groups) == pytest.approx(expected, abs=2e-4)
     assert trainer_logprobs(policy, groups) == pytest.approx(expected, abs=2e-4)
 
-    scheduler, tight = play(policy, RolloutPlan(8, 4, 10, slab_bytes_for(policy.spec, 4, [42, 90])), delay=20)
+    scheduler, tight = play(policy, RolloutPlan(8, 4, 10, cache_bytes_for(policy.spec, 4, [42, 90])), delay=20)
     assert scheduler.recomputed_tokens > 0 and same_samples(tokens(tight), tokens(groups))
 
 
@@ -195,10 +196,10 @@ def test_whatever_the_lengths_and_the_room_every_row_reads_its_own_history_and_a
     prefix, size, cap = [9] * rng.choice([0, 15, 40]), rng.randint(1, 4), rng.randint(1, 70)
     prompts = [prefix + [at] * rng.randint(1, 35) for at in range(rng.randint(1, 4))]
     lengths = [rng.randint(1, cap + 9) for _ in range(size * len(prompts))]
-    slab = slab_bytes_for(policy.spec, 4, [max(map(len, prompts)) - 1, cap, rng.choice([0, 20, 100, 1000])])
-    plan = RolloutPlan(rng.randint(1, 12), rng.randint(1, 4), 64, slab)
+    memory = cache_bytes_for(policy.spec, 4, [max(map(len, prompts)) - 1, cap, rng.choice([0, 20, 100, 1000])])
+    plan = RolloutPlan(rng.randint(1, 12), rng.randint(1, 4), 64, memory)
     decoder = Ledger(
-        policy.taking(graphs=graphs, dense_copies=False), SamplingParams(size, cap, (STOP,)), plan, lengths
+        policy.taking(graphs=graphs, dequantised_weights=False), SamplingParams(size, cap, (STOP,)), plan, lengths
     )
     scheduler = decoder.run(requests(prompts))
     assert [completion.length for completion in scheduler.completions] == [min(length, cap) for length in lengths]

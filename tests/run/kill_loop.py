@@ -1,5 +1,6 @@
 """Trains into `killed`, with SIGKILL at 20 random moments. Forks, so that torch is imported once."""
 
+import contextlib
 import json
 import os
 import random
@@ -12,7 +13,8 @@ import bitsandbytes  # noqa: F401
 import peft  # noqa: F401
 
 from grpo_lite import load_recipe, train
-from grpo_lite.run.watcher import Watcher
+from grpo_lite.api.training import run_training
+from grpo_lite.training.watcher import Watcher
 
 recipe, rng, inside_a_save = load_recipe("recipe.yaml", sys.argv[1:]), random.Random(0), 0
 
@@ -30,7 +32,7 @@ for kill in range(20):
     read_end, write_end = os.pipe()
     if (child := os.fork()) == 0:
         try:
-            train(recipe, "killed", resume=True, _watcher=Announcer())
+            run_training(recipe, "killed", True, None, lambda: contextlib.nullcontext(Announcer()))
         finally:
             os._exit(1)
     os.close(write_end)

@@ -36,7 +36,7 @@ class Machine:
     def __init__(self, rng, monkeypatch, capsys):
         self.rng, self.capsys, self.fuse, self.evaluated = rng, capsys, None, []
         self.precious, self.rows = set(), tiny.read("rows.jsonl")
-        for owner, name in ((Engine, "apply"), (files, "sync"), (Evaluator, "evaluate")):
+        for owner, name in ((Engine, "optim_step"), (files, "sync"), (Evaluator, "evaluate")):
             monkeypatch.setattr(owner, name, self.watched(getattr(owner, name)))
 
         # An undisturbed run says what each step is.

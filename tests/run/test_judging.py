@@ -106,10 +106,10 @@ def test_each_warning_fires_on_a_run_with_its_fault(cli, project, monkeypatch, s
         json.dumps({"eos_token_id": list(range(60))}), encoding="utf-8"
     )
     if kind == "gap":
-        choose = decoder.choose
+        choose = decoder.sample_tokens
         # Only at the run's own temperature, or the start-up check would catch it first.
         monkeypatch.setattr(
-            decoder, "choose", lambda z, u, params: choose(z * (2 if params.temperature == 1 else 1), u, params)
+            decoder, "sample_tokens", lambda z, u, params: choose(z * (2 if params.temperature == 1 else 1), u, params)
         )
     printed = cli(
         "train", "recipe.yaml", "--out", "run", sets=["train.steps=11", "eval.limit=0", "train.save_every=0", *sets]

@@ -112,8 +112,8 @@ def test_a_closed_pipe_does_not_stop_training_or_a_reward_that_prints():
 
 
 def test_under_nohup_a_hangup_changes_nothing(train, monkeypatch):
-    apply = Engine.apply
-    monkeypatch.setattr(Engine, "apply", lambda *args: (apply(*args), os.kill(os.getpid(), signal.SIGHUP)))
+    apply = Engine.optim_step
+    monkeypatch.setattr(Engine, "optim_step", lambda *args: (apply(*args), os.kill(os.getpid(), signal.SIGHUP)))
     previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         train("train.steps=2")
@@ -146,9 +146,11 @@ def test_force_replaces_only_what_an_export_wrote(cli, train, finished_run):
 
 def test_a_file_that_appears_during_an_export_is_not_overwritten(cli, finished_run, monkeypatch):
     finished_run()
-    write_card = exporting.write_card
+    write_model_card = exporting.write_model_card
     monkeypatch.setattr(
-        exporting, "write_card", lambda *args, **more: (write_card(*args, **more), tiny.write("out/README.md", "mine"))
+        exporting,
+        "write_model_card",
+        lambda *args, **more: (write_model_card(*args, **more), tiny.write("out/README.md", "mine")),
     )
     cli("export", "run", "--out", "out", status=2)
     assert os.listdir("out") == ["README.md"] and tiny.read("out/README.md") == "mine"
@@ -177,7 +179,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(cli, train, monk
     assert json.loads(cli("eval", "run", "--json", sets=["runtime.device=cpu"]).out)["after"] == stored
     train("model.name=dated", resume=True)
     assert tiny.adapter_of("run").equal(tiny.adapter_of("whole"))
-    assert "training is kept" in cli("export", "run", "--out", "out").out
+    assert "export matches" in cli("export", "run", "--out", "out").out
 
 
 def test_what_a_warning_advises_may_change_and_before_stays_comparable(cli, train):
@@ -262,8 +264,8 @@ def test_an_internal_error_keeps_the_debug_hint(monkeypatch, error):
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(Engine, "apply", fail)
-    with pytest.raises(grpo_lite.RunError, match="GRPO_LITE_DEBUG(?s:.*)--resume") as caught:
+    monkeypatch.setattr(Engine, "optim_step", fail)
+    with pytest.raises(grpo_lite.RunError, match="GRPO_LITE_DEBUG(?s:.*)resume=True") as caught:
         grpo_lite.train(grpo_lite.load_recipe("recipe.yaml"))
     assert "disk" not in str(caught.value)
 

@@ -89,7 +89,9 @@ def test_a_damaged_checkpoint_and_a_torn_log_fall_back(train, finished_run, name
 
 
 @posix
-@pytest.mark.parametrize(("number", "method", "saved"), [(signal.SIGINT, "gradient", 2), (signal.SIGTERM, "apply", 3)])
+@pytest.mark.parametrize(
+    ("number", "method", "saved"), [(signal.SIGINT, "forward_backward", 2), (signal.SIGTERM, "optim_step", 3)]
+)
 def test_signals_save_and_say_how_to_go_on(train, finished_run, monkeypatch, number, method, saved):
     finished_run("whole")
     original, calls = getattr(Engine, method), []
@@ -166,7 +168,7 @@ def test_a_stored_run_of_each_format_opens_whole_without_unpickling(cli, monkeyp
     stored = json.loads(Path("run/eval.json").read_bytes())
     assert json.loads(cli("eval", "run", "--json", sets=CPU).out)["after"] == pytest.approx(stored["after"])
     assert Path(cli("report", "run").out.strip()).exists()
-    assert "training is kept" in cli("export", "run", "--checkpoint", "best", "--out", "out").out
+    assert "export matches" in cli("export", "run", "--checkpoint", "best", "--out", "out").out
     cli("train", "run", "--resume", sets=[*CPU, "train.steps=3"])
     last, expected = tiny.lines("run/metrics.jsonl")[-1], json.loads(Path("step-3.json").read_bytes())
     assert {key: last[key] for key in expected["metrics"]} == pytest.approx(expected["metrics"], rel=1e-3)

@@ -65,7 +65,7 @@ def test_a_multimodal_checkpoints_adapters_work_in_both_directions(cli, family):
     trained = loaded(*sets, "model.adapter=run/adapter")
     assert not trained.adapter.weights.equal(policy.adapter.weights)
     for kind in ("adapter", "merged"):
-        assert "The training is kept" in cli("export", "run", "--format", kind, "--out", kind).out
+        assert "The export matches" in cli("export", "run", "--format", kind, "--out", kind).out
         assert "AutoModelForImageTextToText.from_pretrained" in tiny.read(f"{kind}/README.md")
     for folder in ("run/adapter", "adapter"):
         assert_same_model(trained, PeftModel.from_pretrained(whole.from_pretrained("base"), folder))
@@ -184,7 +184,7 @@ def test_a_template_file_its_variables_stop_texts_and_min_p_reach_every_command(
     asked, sample = [], load.Engine.sample
 
     def spy(self, requests, params, *rest):
-        asked.extend((tiny.tokenizer().decode(list(request.prompt)), params) for request in requests)
+        asked.extend((tiny.tokenizer().decode(list(request.prompt)), params) for request in requests.requests())
         return sample(self, requests, params, *rest)
 
     monkeypatch.setattr(load.Engine, "sample", spy)
@@ -268,7 +268,7 @@ def test_a_head_that_the_config_wrongly_calls_tied_is_kept(cli):
         "base/config.json", json.dumps(json.loads(tiny.read("base/config.json")) | {"tie_word_embeddings": True})
     )
     cli("train", "recipe.yaml", "--out", "run", sets=QUICK)
-    assert "The training is kept" in cli("export", "run", "--format", "merged", "--out", "out").out
+    assert "The export matches" in cli("export", "run", "--format", "merged", "--out", "out").out
     assert load_file("out/model.safetensors")["lm_head.weight"].equal(
         load_file("base/model.safetensors")["lm_head.weight"].half()
     )

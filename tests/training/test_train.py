@@ -181,7 +181,7 @@ def test_a_checkpoint_stored_in_4_bits_trains_like_its_original(cli, model_dir):
     tiny.tokenizer().save_pretrained("small")
     a, b = (train(out, "runtime.dtype=float32", *sets)[0] for out, sets in (("a", []), ("b", ["model.name=small"])))
     assert a["grad_norm"] == pytest.approx(b["grad_norm"], rel=1e-4)
-    assert "training is kept" in cli("export", "b", "--format", "merged", "--out", "merged").out
+    assert "export matches" in cli("export", "b", "--format", "merged", "--out", "merged").out
 
 
 def test_check_prints_rows_alone_on_stdout_and_samples_on_request(cli, request):

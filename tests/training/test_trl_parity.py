@@ -5,12 +5,13 @@ import tiny
 import torch
 
 from grpo_lite.base.choices import UpdatePlan
-from grpo_lite.engine.forward_backward import SUMS, accumulate
+from grpo_lite.engine.forward_backward import SUMS, accumulate, compute_logprobs
+from grpo_lite.engine.sample import with_logp_old, with_logp_ref
 from grpo_lite.objective import Objective
 from grpo_lite.recipe.schema import Loss
 from grpo_lite.rollout.trajectory import Group, Trajectory
 from grpo_lite.task.scoring import ScoredGroup
-from grpo_lite.training.trainer import weigh
+from grpo_lite.training.trainer import with_advantages
 
 trl = pytest.importorskip("trl")
 
@@ -75,21 +76,23 @@ def test_loss_and_gradient_agree_with_trl_on_and_off_policy(settings, tmp_path):
         group = Group(batch["prompt_ids"][at][batch["prompt_mask"][at].bool()].tolist(), completions)
         lengths, truncated = [len(c.tokens) for c in completions], [c.truncated for c in completions]
         groups.append(ScoredGroup(REWARDS[at : at + 4], {}, lengths, truncated, {}, group))
-    samples, kept = weigh(groups, loss, CAP), batch["completion_mask"].any(-1)
-    assert [s.advantage for s in samples] == pytest.approx(batch["advantages"][kept].tolist(), abs=1e-5)
+    samples, kept = with_advantages(groups, loss, CAP), batch["completion_mask"].any(-1)
+    assert [s.advantages[0] for s in samples] == pytest.approx(batch["advantages"][kept].tolist(), abs=1e-5)
 
     objective = Objective(loss.type, loss.beta, loss.epsilon, loss.epsilon_high, loss.ratio, loss.kl_correction)
+    plan = UpdatePlan(25, 8, 1)
+    samples = with_logp_ref(samples, compute_logprobs(policy, samples, 0.8, plan, reference=True))
     for off_policy in (False, True):
         if off_policy:
             old = batch["old_per_token_logps"] = torch.zeros_like(batch["ref_per_token_logps"])
-            for at, sample in zip(kept.nonzero()[:, 0], samples):
-                sample.logp_old = old[at, : len(sample.logp_old)] = sample.logp_old + 0.4 * torch.randn_like(
-                    sample.logp_old
-                )
+            moved = [logp + 0.4 * torch.randn_like(logp) for logp in compute_logprobs(policy, samples, 0.8, plan)]
+            samples = with_logp_old(samples, moved)
+            for at, logp in zip(kept.nonzero()[:, 0], moved):
+                old[at, : len(logp)] = logp
         trainer.model.zero_grad()
         expected = trainer.compute_loss(trainer.model, batch)
         expected.backward()
-        sums = dict(zip(SUMS, accumulate(policy, samples, objective, 0.8, UpdatePlan(25, 8, 1)).tolist()))
+        sums = dict(zip(SUMS, accumulate(policy, samples, objective, 0.8, plan)[0].tolist()))
         theirs = tiny.trainable(trainer.model)
         gradient = torch.cat([theirs[key].grad.flatten() for key in policy.adapter.trained])
         assert sums["loss"] == pytest.approx(expected.item(), abs=2e-5)

@@ -15,7 +15,9 @@ from grpo_lite.run.folder import EVALUATIONS, RunFolder
 
 
 def base_reference(name: str, out: Path) -> str:
-    """How an export names its base: a Hub name, a path within the working folder as seen from `out`, or a bare name."""
+    """Returns how an export names its base: a Hub name, a path within the working folder as seen from `out`, or a bare
+    name.
+    """
     if not os.path.isdir(name):
         return name
     base, out, project = Path(name).resolve(), out.resolve(), Path.cwd().resolve()
@@ -29,7 +31,7 @@ def _markdown(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>#|&!~$])", r"\\\1", " ".join(text.split()))
 
 
-def write_card(
+def write_model_card(
     path: Path, run: RunFolder, recipe: Recipe, kind: str, step: int, base: str, picked_best: bool, **details: Any
 ) -> None:
     result, name, local = (

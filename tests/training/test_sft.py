@@ -11,7 +11,7 @@ from grpo_lite import InputError, load_recipe
 from grpo_lite.base.choices import Choices, RolloutPlan, UpdatePlan
 from grpo_lite.engine.engine import Engine
 from grpo_lite.engine.optimizer import Optimizer
-from grpo_lite.task.load import open_rubric, preflight
+from grpo_lite.task.load import open_task
 from grpo_lite.training import sft
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -27,8 +27,8 @@ def test_the_loss_and_gradient_are_stock_pefts_on_the_assistants_turns():
     rows = [{"messages": [{"role": role, "content": text} for role, text in TURNS[at:]]} for at in (0, 3)]
     tiny.write("demos.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
     recipe = load_recipe("recipe.yaml", ["sft.data=demos.jsonl", "rollout.max_new_tokens=40"])
-    with open_rubric(recipe) as rubric:
-        demonstrations = preflight(recipe, rubric).demonstrations
+    with open_task(recipe) as task:
+        demonstrations = task.demonstrations
 
     base, tokenizer = tiny.model(), tiny.tokenizer()
     policy, plan = tiny.policy(base), RolloutPlan(1, 1, 1, 0)
@@ -45,7 +45,7 @@ def test_the_loss_and_gradient_are_stock_pefts_on_the_assistants_turns():
     gradient = torch.cat([tiny.trainable(stock)[key].grad.flatten() for key in policy.adapter.trained])
     for update in (UpdatePlan(1000, 64, 0), UpdatePlan(0, 3, 2)):
         engine = Engine(policy, Choices(plan, plan, update), Optimizer(policy.adapter, 0, 1))
-        loss, _ = sft.supervised_step(engine, demonstrations, rate=None)
+        loss, _ = sft.supervised_step(engine, demonstrations, lr=None)
         assert loss == pytest.approx(expected.item(), rel=1e-4)
         assert (policy.adapter.grad - gradient).norm() < 2e-4 * gradient.norm()
 
@@ -83,7 +83,7 @@ def test_its_result_is_the_reference_it_resumes_and_the_three_stages_are_shown_a
 def test_with_no_steps_it_is_plain_fine_tuning_and_needs_no_reward(cli):
     cli("train", "recipe.yaml", "--out", "run", sets=[*SFT, "train.steps=0", "rewards=[]"])
     assert tiny.adapter_of("run").equal(tiny.adapter_of("run/sft")) and not tiny.lines("run/metrics.jsonl")
-    assert "The training is kept" in cli("export", "run", "--format", "merged", "--out", "out").out
+    assert "The export matches" in cli("export", "run", "--format", "merged", "--out", "out").out
     assert "on demonstrations." in tiny.read("out/README.md") and cli("generate", "run", "What is 2 + 1?").out
 
 
@@ -103,8 +103,8 @@ def test_bad_settings_are_refused_before_weights_load(cli, no_weights, sets, mes
 def demonstrations_of(rows, *sets):
     tiny.write("demos.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
     recipe = load_recipe("recipe.yaml", ["sft.data=demos.jsonl", "rollout.max_new_tokens=60", *sets])
-    with open_rubric(recipe) as rubric:
-        return preflight(recipe, rubric)
+    with open_task(recipe) as task:
+        return task
 
 
 def said(*texts):

@@ -1,4 +1,4 @@
-"""What a display is told during a run. This one shows nothing."""
+"""What a display is told during a run. The displays in `display/` derive from this one, which shows nothing."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

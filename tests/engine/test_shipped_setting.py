@@ -6,11 +6,11 @@ import importlib
 import pytest
 import tiny
 import torch
-from test_update import BETA, PLANS, TEMPERATURE, make_samples, naive
+from test_forward_backward import BETA, PLANS, TEMPERATURE, make_samples, naive
 
 import grpo_lite
+from benchmarks.count import update_pass
 from grpo_lite.base.choices import RolloutPlan
-from grpo_lite.engine.forward_backward import accumulate
 from grpo_lite.objective import Objective
 from grpo_lite.rollout.sampler import Sampler
 from grpo_lite.rollout.trajectory import Request, SamplingParams
@@ -40,7 +40,7 @@ def test_the_gradient_is_as_near_to_fp32_as_that_of_peft_on_bitsandbytes(family,
     rounded, exact = (torch.cat([gradient[key].flatten() for key in policy.adapter.trained]) for gradient in found)
     stock_error = (rounded - exact).norm() / exact.norm()
     for plan in (PLANS[0], PLANS[2], PLANS[-1]):
-        accumulate(policy, make_samples(), Objective(beta=BETA), TEMPERATURE, plan, scale)
+        update_pass(policy, make_samples(), Objective(beta=BETA), TEMPERATURE, plan, scale)
         error = (policy.adapter.grad / scale - exact).norm() / exact.norm()
         assert error < 2 * (stock_error + torch.finfo(dtype).eps) < 0.6, plan
 
@@ -50,8 +50,8 @@ def test_the_gradient_is_as_near_to_fp32_as_that_of_peft_on_bitsandbytes(family,
 def test_the_sampler_is_as_near_to_fp32_as_peft_on_bitsandbytes(family, dtype, tmp_path):
     policy, *stock = ours_and_stock(family, dtype, tmp_path)
     requests = [Request(list(range(40, 60 + at)), (at,)) for at in range(3)]
-    for dense_copies in (True, False):
-        sampler = Sampler(policy.taking(dense_copies=dense_copies))
+    for dequantised_weights in (True, False):
+        sampler = Sampler(policy.taking(dequantised_weights=dequantised_weights))
         groups = sampler.sample(requests, SamplingParams(2, 16, ()), RolloutPlan(6, 3, 100, 2**25)).groups
         ours = torch.tensor([x for group in groups for done in group.completions for x in done.logprobs])
         rounded, exact = (torch.tensor(tiny.stock_logprobs(model, groups)) for model in stock)

@@ -6,6 +6,7 @@ It stored no date. But its fingerprints cover the rendered prompts, so the right
 import dataclasses
 import time
 from datetime import timedelta
+from typing import Any
 
 from grpo_lite.data.dataset import Dataset, fingerprint
 from grpo_lite.data.prompts import Prompter
@@ -14,12 +15,12 @@ DAYS = 10 * 366
 SECONDS = 120
 
 
-def with_the_runs_date(prompter: Prompter, dataset: Dataset, fingerprints: dict[str, str]) -> Prompter | None:
-    """None if the template prints no date, or if no day fits: the data has then changed."""
-    if not prompter.chats or "strftime_now" not in str(prompter.tokenizer.chat_template):
+def with_the_runs_date(info: dict[str, Any], prompter: Prompter, dataset: Dataset) -> Prompter | None:
+    """Returns None if the run stored its date, if the template prints none, or if no day fits the data."""
+    if "date" in info or not prompter.chats or "strftime_now" not in str(prompter.tokenizer.chat_template):
         return None
     name, examples = ("held-out", dataset.chosen) if dataset.chosen else ("training", dataset.train)
-    expected, deadline = fingerprints[name], time.monotonic() + SECONDS
+    expected, deadline = info["data"][name], time.monotonic() + SECONDS
     for back in range(-1, DAYS):  # a day ahead allows for time zones
         day = prompter.now - timedelta(days=back)
         dated = dataclasses.replace(prompter, now=day)

@@ -8,7 +8,7 @@ from scripts import TEMPLATES
 from trl.chat_template_utils import add_response_schema
 
 from grpo_lite.data.prompts import Prompter
-from grpo_lite.environments.chat_format import Dialect, call_message, with_tools
+from grpo_lite.environments.chat_format import ChatFormat, call_message, with_tools
 from grpo_lite.recipe.schema import Data
 
 ENDS = {"llama3_2": "<|eot_id|>", "gemma4": "<turn|>"}
@@ -23,7 +23,7 @@ CALL = call_message("", [("look_up", {"text": "a, b: {c}", "code": "007", "count
 ASKED, RESULT = {"role": "user", "content": "What is it?"}, {"role": "tool", "name": "look_up", "content": "42"}
 
 
-def dialect_of(family, response_template=False):
+def chat_format_of(family, response_template=False):
     tokenizer, template = tiny.tokenizer(), tiny.read(TEMPLATES / f"{family}.jinja")
     tokenizer.add_special_tokens({"extra_special_tokens": sorted(set(re.findall(r'<\|[\w"]+\|?>|<\w+\|>', template)))})
     tokenizer.add_tokens(sorted(set(re.findall(r"</?(?:think|tool_call|tool_response)>", template))))
@@ -34,23 +34,23 @@ def dialect_of(family, response_template=False):
     )
     if response_template:
         add_response_schema(tokenizer)
-    return Dialect(with_tools(Prompter(tokenizer, Data(train="x"), (tokenizer.eos_token_id,)), SCHEMAS))
+    return ChatFormat(with_tools(Prompter(tokenizer, Data(train="x"), (tokenizer.eos_token_id,)), SCHEMAS))
 
 
 @pytest.mark.parametrize(
     ("family", "response_template"), [*((x, False) for x in FAMILIES), ("qwen3", True), ("gemma4", True)]
 )
 def test_a_call_is_read_back_and_its_result_is_appended_as_the_template_would(family, response_template):
-    dialect = dialect_of(family, response_template)
-    prompter, tokenizer = dialect.prompter, dialect.tokenizer
+    chat_format = chat_format_of(family, response_template)
+    prompter, tokenizer = chat_format.prompter, chat_format.tokenizer
     assert ("You can call these tools" in tokenizer.chat_template) == (family == "smollm2")
-    prompt, written = prompter.render([ASKED]), dialect.reply_tokens(CALL)
+    prompt, written = prompter.render([ASKED]), chat_format.reply_tokens(CALL)
     assert "look_up" in prompt and written[-1] in prompter.stop_ids
-    assert dialect.parse(written, "<think>\n" * prompt.endswith("<think>\n"))[0]["tool_calls"] == CALL["tool_calls"]
+    assert chat_format.parse(written, "<think>\n" * prompt.endswith("<think>\n"))[0]["tool_calls"] == CALL["tool_calls"]
     whole = tokenizer.apply_chat_template(
         [ASKED, CALL, RESULT], tools=SCHEMAS, tokenize=False, add_generation_prompt=True
     )
-    played = prompt + tokenizer.decode(written + dialect.observation_tokens([RESULT], written[-1]))
+    played = prompt + tokenizer.decode(written + chat_format.observation_tokens([RESULT], written[-1]))
     # Qwen3's template cuts empty thinking out of earlier turns. What was sampled stays.
     assert (played.replace("<think>\n\n</think>\n\n", "") if family == "qwen3" else played) == whole
 
@@ -60,7 +60,7 @@ def test_a_call_is_read_back_and_its_result_is_appended_as_the_template_would(fa
     def control_ids(message):
         return [
             token
-            for token in dialect.observation_tokens([message], written[-1])
+            for token in chat_format.observation_tokens([message], written[-1])
             if token in tokenizer.added_tokens_decoder
         ]
 
@@ -69,11 +69,13 @@ def test_a_call_is_read_back_and_its_result_is_appended_as_the_template_would(fa
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_call_that_is_cut_anywhere_is_plain_text(family):
-    dialect = dialect_of(family)
-    written = dialect.reply_tokens(CALL)
-    cut = [dialect.parse([*written[:at], written[-1]]) for at in range(len(written) - 14)]
+    chat_format = chat_format_of(family)
+    written = chat_format.reply_tokens(CALL)
+    cut = [chat_format.parse([*written[:at], written[-1]]) for at in range(len(written) - 14)]
     assert not any("tool_calls" in message for message, _ in cut) and any(malformed for _, malformed in cut)
-    assert dialect.parse(dialect.tokenizer.encode("<think>") + written[written.index(written[-2]) :])[0].keys() == {
+    assert chat_format.parse(chat_format.tokenizer.encode("<think>") + written[written.index(written[-2]) :])[
+        0
+    ].keys() == {
         "role",
         "content",
     }

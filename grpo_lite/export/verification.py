@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from transformers import AutoTokenizer, BitsAndBytesConfig
 
 from grpo_lite.base.choices import UpdatePlan
 from grpo_lite.base.errors import InputError, RunError
+from grpo_lite.base.wording import option
 from grpo_lite.data.prompts import Prompter, with_date
 from grpo_lite.data.rows import Messages
 from grpo_lite.engine import load
@@ -28,12 +28,10 @@ from grpo_lite.model.int8 import as_in_int8
 from grpo_lite.model.source import skeleton
 from grpo_lite.model.wrappers import checkpoint_class, in_wrapper
 from grpo_lite.recipe.schema import Recipe, Runtime
-from grpo_lite.rollout.trajectory import Request, SamplingParams
 from grpo_lite.run.folder import COMPLETIONS, RunFolder
 
 PROMPTS, TOKENS = 8, 32
-REPLY_TOKENS, STREAMED_REPLY_TOKENS = 16, 4  # of the greedy replies that Ollama's are compared with
-KEPT, KEPT_IF_LOSSY = 0.1, 0.25  # the largest gap, as a share of the effect, at which the training counts as kept
+KEPT, KEPT_IF_LOSSY = 0.1, 0.25  # the largest gap, as a share of the effect, at which an export counts as matching
 LARGE = 2_000_000_000  # parameters
 
 
@@ -51,15 +49,13 @@ class Expected:
     probes: list[Probe]
     trained: Tensor  # log-probs of the completions' tokens
     base: Tensor  # the same with the adapter off
-    replies: list[str]  # how the trained policy's greedy replies begin, if that was asked for
-    reply_tokens: int
 
     @property
     def context(self) -> int:
         return max(len(probe.prompt) for probe in self.probes) + TOKENS + 8
 
     def judge(self, label: str, exported: Tensor, rounding: float | None) -> str:
-        """A line for the user. An export that dropped the adapter has a gap as large as the adapter's effect.
+        """Returns a line for the user. An export that dropped the adapter has a gap as large as the adapter's effect.
 
         Raises if the gap is not small beside it and also beyond the format's `rounding`; None means a gap is expected.
         """
@@ -69,7 +65,7 @@ class Expected:
         if reported.float().mean() < 0.25:
             raise RunError(f"{label} gave no usable log-probs, so nothing was written.")
         if gap < effect * (KEPT_IF_LOSSY if rounding is None else KEPT):
-            return f"{line} The training is kept."
+            return f"{line} The export matches the trained model."
         if rounding is None:
             return (
                 f"{line} The gap is not small beside the effect: measure this export's accuracy before relying on it."
@@ -79,9 +75,7 @@ class Expected:
         raise RunError(f"{line} The export does not behave like the trained model, so nothing was written.")
 
 
-def expect(
-    folder: RunFolder, recipe: Recipe, step: int, config: Any, prompter: Prompter, with_replies: bool = False
-) -> Expected:
+def expect(folder: RunFolder, recipe: Recipe, step: int, config: Any, prompter: Prompter) -> Expected:
     entries = (
         (entry for entry in folder.entries(COMPLETIONS) if entry["step"] <= step)
         if step
@@ -103,20 +97,14 @@ def expect(
         probes.append(Probe(messages, rendered, prompter.encode([rendered])[0], kept, prompter.now))
     if not probes:
         raise InputError(f"{folder.path / COMPLETIONS} is missing or empty, and an export is checked on its prompts.")
-    prompts = [probe.prompt for probe in probes if with_replies]
-    length = min(STREAMED_REPLY_TOKENS if _streams_base(config) else REPLY_TOKENS, recipe.rollout.max_new_tokens)
     if _streams_base(config):
         model = _streamed_base(recipe, config)
         sequences, adapter = [(probe.prompt, probe.completion) for probe in probes], Path(str(recipe.model.adapter))
         base, spec = streaming.logprobs(model, sequences), read_lora_spec(adapter)
         streaming.add_adapter(model, read_tensors(adapter), spec.alpha / spec.rank)
-        replies = streaming.greedy(model, prompts, length) if prompts else []
-        texts = [prompter.decode(list(takewhile(lambda token: token not in prompter.stop_ids, x))) for x in replies]
-        return Expected(probes, streaming.logprobs(model, sequences), base, texts, length)
+        return Expected(probes, streaming.logprobs(model, sequences), base)
     on_cpu = recipe.model_copy(update={"runtime": Runtime(device="cpu", dtype="float32", kernels="torch")})
-    engine = load.load_for_inference(on_cpu, config, prompter)
-    greedy = engine.sample([Request(prompt) for prompt in prompts], SamplingParams(1, length, prompter.stop_ids, 0.0))
-    policy, texts = engine.policy, [prompter.decode(group.completions[0].tokens) for group in greedy.groups]
+    policy = load.load_for_inference(on_cpu, config, prompter).policy
     policy.adapter.reference = None  # the bare base, even if the run began from an adapter
 
     def score() -> Tensor:
@@ -126,16 +114,16 @@ def expect(
     with torch.no_grad():
         trained = score()
     with policy.adapter.as_reference():
-        return Expected(probes, trained, score(), texts, length)
+        return Expected(probes, trained, score())
 
 
 def is_large(config: Any) -> bool:
-    """Such a model is streamed. A smaller one is loaded just as training and its users load it."""
+    """Whether the model must be streamed. A smaller one is loaded just as training and its users load it."""
     return sum(parameter.numel() for parameter in skeleton(config).parameters()) > LARGE
 
 
 def _streams_base(config: Any) -> bool:
-    """A base that was saved in 4 bits is loaded whole, whatever its size."""
+    """Whether the base is streamed. One that was saved in 4 bits is loaded whole, whatever its size."""
     return is_large(config) and not hasattr(config, "quantization_config")
 
 
@@ -157,7 +145,7 @@ def _streamed_base(recipe: Recipe, config: Any) -> Any:
 
 
 def load_with_peft(folder: Path, recipe: Recipe, config: Any) -> Any:
-    """As the model card says: onto the class that the checkpoint names."""
+    """Loads the adapter as the model card says: onto the class that the checkpoint names."""
     from peft import PeftModel
 
     section = recipe.model
@@ -211,7 +199,8 @@ def llama_logprobs(model: Path, lora: Path | None, expected: Expected, prompter:
             text = normalizer.normalize_str(probe.rendered) if normalizer else probe.rendered
             if server.tokenize(text) != prompter.tokenizer(text, add_special_tokens=False)["input_ids"]:
                 raise RunError(
-                    "llama.cpp tokenises the run's prompts differently, so nothing was written. Use --format merged."
+                    "llama.cpp tokenises the run's prompts differently, so nothing was written. "
+                    f"Use {option('format', 'merged')}."
                 )
         return torch.tensor(
             [

@@ -1,13 +1,47 @@
 """Prompts and gold answers as runs of formats 1 and 2 read them. Frozen, so that those runs resume on the same rows."""
 
+import dataclasses
 import json
 import re
 from typing import Any
 
 from grpo_lite.base.text import as_text
 from grpo_lite.data.cells import BadRow, checked
+from grpo_lite.data.columns import PROMPT_NAMES
 from grpo_lite.data.golds import ACCOUNTING, DATE, ERROR_VALUE
 from grpo_lite.data.messages import Messages
+from grpo_lite.data.rows import Needs, Row
+from grpo_lite.data.rules import ReadingRules
+from grpo_lite.migrations.gold_answers import was_readable
+from grpo_lite.rewards.catalogue import BUILTINS
+from grpo_lite.rewards.rubric import Rubric, unreadable_gold
+from grpo_lite.rewards.symbolic import parses
+
+
+def needs_of_run(info: dict[str, Any], rubric: Rubric) -> Needs:
+    """Returns how the run with this `run.json` reads its rows. Formats 1 and 2 have no `reading` key."""
+    if "reading" in info:
+        return rubric.needs
+
+    def problem_with(row: Row) -> str | None:
+        for judge in rubric.judges:
+            if "answer" in BUILTINS[judge.reward.name].columns:
+                readable = was_readable(judge.reward.name, row.answer or "", judge.args, parses)
+            else:
+                readable = judge.gold_of(row) is not None
+            if not readable:
+                return unreadable_gold(judge, row)
+        return None
+
+    rules = ReadingRules(
+        read_prompt=read_prompt,
+        read_gold=read_gold,
+        tidy_cell=str.strip,
+        header_names=PROMPT_NAMES[:3],
+        reads_other_columns=False,
+        float32_as_printed=False,
+    )
+    return dataclasses.replace(rubric.needs, problem_with=problem_with, rules=rules)
 
 
 def read_prompt(value: Any) -> str | Messages:

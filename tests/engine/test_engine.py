@@ -1,4 +1,4 @@
-"""What happens when memory or float16 runs out."""
+"""The engine's interface, and what happens when memory or float16 runs out."""
 
 import dataclasses
 import gc
@@ -8,18 +8,19 @@ import pytest
 import tiny
 import torch
 
-from benchmarks.count import LiveBytes, worst_requests, worst_samples
+from benchmarks.count import LiveBytes, update_pass, worst_requests, worst_samples
 from grpo_lite import RunError
 from grpo_lite.base.choices import GB, Choices, RolloutPlan, UpdatePlan
 from grpo_lite.engine import engine, forward_backward
 from grpo_lite.engine.engine import Engine
-from grpo_lite.engine.forward_backward import Sample, accumulate
+from grpo_lite.engine.forward_backward import accumulate
 from grpo_lite.engine.optimizer import Optimizer
+from grpo_lite.engine.sample import Sample, with_logp_old
 from grpo_lite.objective import Objective
 from grpo_lite.planner.shrinking import smaller_rollout
 from grpo_lite.rollout import weights
 from grpo_lite.rollout.sampler import Sampler
-from grpo_lite.rollout.trajectory import SamplingParams
+from grpo_lite.rollout.trajectory import SamplingParams, Trajectory
 
 ROOMY = Choices(RolloutPlan(12, 3, 100, GB // 8), RolloutPlan(4, 4, 100, 0), UpdatePlan(60, 64, 0))
 
@@ -31,10 +32,10 @@ def make_engine(dtype=torch.float32, choices=ROOMY):
 
 def take_step(made, rate=1e-3):
     groups = made.sample(worst_requests(3, 12), SamplingParams(4, 6, ())).groups
-    samples = [Sample(g.prompt, c, at - 1.5, 1 / 72) for g in groups for at, c in enumerate(g.completions)]
-    gradient = made.gradient(samples, Objective(), 1.0)
+    samples = [Sample.of(g.prompt, c, at - 1.5, 1 / 72) for g in groups for at, c in enumerate(g.completions)]
+    gradient = made.forward_backward(made.with_reference(samples, 1.0), Objective(), 1.0)
     raw = made.policy.adapter.grad / made.loss_scale.value
-    made.apply(gradient, rate)
+    made.optim_step(gradient, rate)
     return raw
 
 
@@ -82,7 +83,7 @@ def test_running_out_of_memory_gives_the_same_update(monkeypatch, caplog):
     assert caplog.text.count("Out of memory") == 6
 
 
-def test_a_small_overrun_costs_only_part_of_the_slab():
+def test_a_small_overrun_costs_only_part_of_the_kv_cache():
     assert smaller_rollout(RolloutPlan(32, 4, 1024, 2 * GB)) == RolloutPlan(32, 4, 1024, 3 * GB // 2)
 
 
@@ -117,8 +118,8 @@ def test_loss_scaling_rescues_small_float16_gradients():
     (group,) = make_engine().sample(worst_requests(1, 12), SamplingParams(2, 6, ())).groups
 
     def gradient(dtype, scale):
-        policy, samples = tiny.policy(dtype=dtype), [Sample(group.prompt, c, 1.0, 1e-7) for c in group.completions]
-        accumulate(policy, samples, Objective(), 1.0, ROOMY.update, scale)
+        policy, samples = tiny.policy(dtype=dtype), [Sample.of(group.prompt, c, 1.0, 1e-7) for c in group.completions]
+        update_pass(policy, samples, Objective(), 1.0, ROOMY.update, scale)
         return policy.adapter.grad / scale
 
     exact = gradient(torch.float32, 1)
@@ -151,11 +152,11 @@ def test_clipped_adamw_equals_torchs():
 
 
 @pytest.mark.falls_back
-def test_a_kept_slab_is_the_first_to_go_when_the_update_runs_out_of_memory(monkeypatch):
+def test_a_kept_kv_cache_is_the_first_to_go_when_the_update_runs_out_of_memory(monkeypatch):
     made = make_engine(choices=dataclasses.replace(ROOMY, rollout=dataclasses.replace(ROOMY.rollout, keep=True)))
     made.sampler.kept = object()
     monkeypatch.setattr(forward_backward, "_backward", failing(forward_backward._backward, {1}))
-    made.gradient(worst_samples(1, 2, 5, 5), Objective(), 1.0)
+    made.forward_backward(worst_samples(1, 2, 5, 5), Objective(beta=0), 1.0)
     assert made.sampler.kept is None and made.choices == ROOMY
 
 
@@ -166,7 +167,7 @@ def test_evaluation_never_samples_through_a_lossy_merge(nf4, monkeypatch):
     made = Engine(policy, dataclasses.replace(ROOMY, evaluation=ROOMY.rollout), Optimizer(policy.adapter, 0.0, 1.0))
     product = weights.linear
     monkeypatch.setattr(weights, "linear", lambda *args: merged.append(args[1]) or product(*args))
-    layer = policy.own.layers[0].mixer.out
+    layer = policy.fused.layers[0].mixer.out
     exact = torch.cat([rows for _, rows in layer.unrounded_chunks()]) + layer.scale * layer.pair[1] @ layer.pair[0]
     for phase, temperature in (("evaluation", 0.0), ("rollout", 1.0)):  # greedy, and pass@k
         merged.clear()
@@ -183,3 +184,65 @@ def test_the_gradient_takes_no_memory_while_decoding(monkeypatch):
     for _ in range(2):
         assert take_step(made).any()
     assert seen and all(grad is None for grad in seen)
+
+
+def sampled(made):
+    (group,) = made.sample(worst_requests(1, 12), SamplingParams(2, 6, ())).groups
+    return [Sample.of(group.prompt, completion, at - 0.5, 1 / 12) for at, completion in enumerate(group.completions)]
+
+
+def test_samples_of_an_earlier_policy_need_their_old_logprobs_and_are_then_clipped():
+    made, loss = make_engine(), Objective(beta=0)
+    samples = sampled(made)
+    old = made.logprobs(samples, 1.0)
+    first = made.forward_backward(samples, loss, 1.0)
+    torch.testing.assert_close(first.logprobs, old)
+    made.optim_step(first, 0.05)
+    with pytest.raises(ValueError, match="logp_old"):
+        made.forward_backward(samples, loss, 1.0)
+
+    later = made.forward_backward(with_logp_old(samples, old), loss, 1.0)
+    ratios = (torch.cat(later.logprobs) - torch.cat(old)).exp().cpu()
+    advantages = torch.tensor([value for sample in samples for value in sample.advantages])
+    expected = -torch.minimum(ratios * advantages, ratios.clamp(0.8, 1.2) * advantages).mean()
+    assert later.sums["loss"] == pytest.approx(expected.item(), abs=1e-5) and later.sums["clipped"] > 0
+
+
+def test_reference_logprobs_are_the_base_models_and_a_kl_term_needs_them():
+    base = tiny.model()
+    policy = tiny.policy(base)
+    made = Engine(policy, ROOMY, Optimizer(policy.adapter, 0.0, 1.0))
+    samples, stock = sampled(made), tiny.stock(base, policy)
+    with pytest.raises(ValueError, match="logp_ref"):
+        made.forward_backward(samples, Objective(), 1.0)
+    for sample in made.with_reference(samples, 1.0):
+        ids = policy.tensor([[*sample.prompt, *sample.tokens]])
+        with torch.no_grad(), stock.disable_adapter():
+            logp = stock(input_ids=ids).logits[0, :-1].log_softmax(-1).gather(-1, ids[0, 1:, None])
+        torch.testing.assert_close(sample.logp_ref, logp[-6:, 0], atol=1e-4, rtol=1e-4)
+
+
+def test_each_token_has_its_own_advantage_and_weight():
+    made = make_engine()
+    sample = sampled(made)[0]
+
+    def gradient(sample):
+        made.forward_backward([sample], Objective(beta=0), 1.0)
+        return made.policy.adapter.grad.clone()
+
+    uneven = dataclasses.replace(sample, advantages=[3, 3, 0, 0, 1, 1], weights=[1, 1, 1, 1, 0, 0])
+    first_two = Sample.of(sample.prompt, Trajectory.single_turn(sample.tokens[:2]), 3.0, 1.0)
+    torch.testing.assert_close(gradient(uneven), gradient(first_two), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("batched", [True, False])
+def test_a_request_has_its_own_count_and_cap(batched):
+    made = make_engine()
+    policy = made.policy.taking(shared_prompts=batched, fused_decoder=batched)
+    made, (first, second) = Engine(policy, ROOMY, made.optimizer), worst_requests(2, 12)
+    requests = [dataclasses.replace(first, n=5, max_new_tokens=3), dataclasses.replace(second, max_new_tokens=40)]
+    mixed = made.sample(requests, SamplingParams(2, 6, ())).groups
+    assert [[x.length for x in group.completions] for group in mixed] == [[3] * 5, [40] * 2]
+    for group, request, size in zip(mixed, (first, second), ((5, 3), (2, 40))):
+        (alone,) = made.sample([request], SamplingParams(*size, ())).groups
+        assert [x.tokens for x in group.completions] == [x.tokens for x in alone.completions]

@@ -6,8 +6,10 @@ import pytest
 import tiny
 import torch
 
+from benchmarks.count import update_pass
 from grpo_lite.base.choices import UpdatePlan
-from grpo_lite.engine.forward_backward import Sample, accumulate, micro_batches
+from grpo_lite.engine.forward_backward import micro_batches
+from grpo_lite.engine.sample import Sample
 from grpo_lite.model import block_attention, fused_decoder, linear
 from grpo_lite.model.packing import pack_groups
 from grpo_lite.objective import Objective
@@ -33,21 +35,19 @@ def make_samples():
     prompts = [prefix + ids(6), prefix + ids(1), ids(1), ids(2)]
     lengths = [[1, 2, 9, 20], [3, 5], [4, 1], [6, 2]]
     samples = [
-        Sample(prompt, Trajectory.single_turn([*ids(n - 1), 2]), rng.gauss(0, 1), 1 / (n * 10))
+        Sample.of(prompt, Trajectory.single_turn([*ids(n - 1), 2]), rng.gauss(0, 1), 1 / (n * 10))
         for prompt, group in zip(prompts, lengths)
         for n in group
     ]
     # One of several turns: 7 of its 20 tokens are an observation.
     mask = [at not in range(5, 12) for at in range(20)]
-    samples[3].completion, samples[3].weight = (
-        Trajectory(samples[3].completion.tokens, [0.0] * 13, mask, False),
-        1 / 130,
-    )
+    episode = Trajectory(samples[3].tokens, [0.0] * 13, mask, False)
+    samples[3] = Sample.of(samples[3].prompt, episode, samples[3].advantages[0], 1 / 130)
     return samples
 
 
 def naive(stock, samples, loss_scale=1):
-    rows = [[*s.prompt, *s.completion.tokens] for s in samples]
+    rows = [[*s.prompt, *s.tokens] for s in samples]
     width = max(map(len, rows))
     ids = torch.tensor([row + [2] * (width - len(row)) for row in rows], device=tiny.DEVICE)
     attended = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=tiny.DEVICE)
@@ -62,8 +62,8 @@ def naive(stock, samples, loss_scale=1):
     for at, (sample, row) in enumerate(zip(samples, rows)):
         span = slice(len(sample.prompt) - 1, len(row) - 1)
         r, d = (policy[at, span] - policy[at, span].detach()).exp(), reference[at, span] - policy[at, span]
-        surrogate = torch.min(r * sample.advantage, r.clamp(0.8, 1.2) * sample.advantage)
-        loss = loss + (-surrogate + BETA * (d.exp() - d - 1))[sample.completion.mask].mean() / len(samples)
+        surrogate = torch.min(r * sample.advantages[0], r.clamp(0.8, 1.2) * sample.advantages[0])
+        loss = loss + (-surrogate + BETA * (d.exp() - d - 1))[sample.mask].mean() / len(samples)
     (loss * loss_scale).backward()
     return loss.item(), {key: parameter.grad / loss_scale for key, parameter in tiny.trainable(stock).items()}
 
@@ -73,7 +73,7 @@ def assert_same_gradient(policy, stock, plans=PLANS, tolerance=2e-4):
     flat = torch.cat([expected[key].flatten() for key in policy.adapter.trained])
     assert flat.norm() > 0.05
     for plan in plans:
-        sums = accumulate(policy, make_samples(), Objective(beta=BETA), TEMPERATURE, plan)
+        sums = update_pass(policy, make_samples(), Objective(beta=BETA), TEMPERATURE, plan)
         assert sums[0].item() == pytest.approx(loss, rel=tolerance, abs=tolerance)
         assert (policy.adapter.grad - flat).norm() <= tolerance * flat.norm(), plan
 
@@ -89,16 +89,16 @@ def test_shared_prompt_gradient_equals_naive(family):
 
 @pytest.mark.falls_back
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_wrong_layers_of_ours_give_way_to_the_stock_ones(family, monkeypatch, caplog):
+def test_wrong_layers_of_ours_fall_back_to_the_stock_ones(family, monkeypatch, caplog):
     monkeypatch.setattr(fused_decoder, "silu", lambda x, inplace=False: x.tanh())
     base = tiny.model(family)
     policy = tiny.policy(base)
-    assert policy.paths.shared_prompts and not policy.paths.own_layers and "stock layers" in caplog.text
+    assert policy.paths.shared_prompts and not policy.paths.fused_decoder and "transformers' modules" in caplog.text
     assert_same_gradient(policy, tiny.stock(base, policy))
 
 
 @pytest.mark.falls_back
-def test_a_wrong_fused_kernel_gives_way_to_tiles(monkeypatch, caplog):
+def test_a_wrong_fused_kernel_falls_back_to_tiles(monkeypatch, caplog):
     fused = block_attention.fused_kernel(tiny.DEVICE)
     backward = fused.backward
     monkeypatch.setattr(fused, "backward", lambda *args: [2 * grad for grad in backward(*args)])
@@ -141,10 +141,10 @@ def test_triton_gradient_equals_naive():
 
 @pytest.mark.falls_back
 @pytest.mark.parametrize("family", ["bloom", "lfm2_moe"])
-def test_plain_path_says_so_and_equals_naive(family, caplog):
+def test_unbatched_fallback_says_so_and_equals_naive(family, caplog):
     base = tiny.model(family)
     policy = tiny.policy(base)
-    assert not policy.paths.shared_prompts and "plain path" in caplog.text
+    assert not policy.paths.shared_prompts and "unbatched fallback" in caplog.text
     assert_same_gradient(policy, tiny.stock(base, policy))
 
 
@@ -184,7 +184,7 @@ def test_checkpointing_recomputes_and_is_undone():
     first.product = lambda *args: calls.append(1) or product(*args)
     for layers, expected in ((2, 2), (0, 1)):
         calls.clear()
-        accumulate(policy, make_samples(), Objective(beta=0), 1.0, UpdatePlan(10_000, 64, layers))
+        update_pass(policy, make_samples(), Objective(beta=0), 1.0, UpdatePlan(10_000, 64, layers))
         assert len(calls) == expected
 
 
@@ -201,20 +201,18 @@ def test_micro_batches_keep_to_their_tokens(limit):
     batches = list(micro_batches(samples, limit))
     assert [sample for batch in batches for sample in batch] == samples
     for batch in batches:
-        tokens = sum(len(p) - 1 for p in {tuple(s.prompt) for s in batch}) + sum(
-            len(s.completion.tokens) for s in batch
-        )
+        tokens = sum(len(p) - 1 for p in {tuple(s.prompt) for s in batch}) + sum(len(s.tokens) for s in batch)
         assert tokens <= limit or len(batch) == 1
 
 
 @pytest.mark.parametrize(("limit", "count"), [(160, 1), (159, 2), (130, 2), (115, 4), (0, 8)])
 def test_micro_batches_count_a_common_prefix_once(limit, count):
     prompts = [[1] * 100 + [first] * 6 for first in range(2, 6)]
-    samples = [Sample(prompt, Trajectory.single_turn([9] * 5), 1.0, 1.0) for prompt in prompts for _ in range(2)]
+    samples = [Sample.of(prompt, Trajectory.single_turn([9] * 5), 1.0, 1.0) for prompt in prompts for _ in range(2)]
     batches = list(micro_batches(samples, limit))
     assert len(batches) == count and [sample for batch in batches for sample in batch] == samples
     for batch in batches:
-        groups = [(p, [s.completion.tokens for s in batch if s.prompt is p]) for p in prompts]
+        groups = [(p, [s.tokens for s in batch if s.prompt is p]) for p in prompts]
         assert len(pack_groups([group for group in groups if group[1]]).ids) <= max(limit, 110)
 
 
@@ -234,5 +232,5 @@ def test_in_chunks_no_mlp_sees_the_whole_micro_batch():
     up = policy.model.base_model.layers[0].mlp.up_proj
     product = up.product
     up.product = lambda x, *rest: rows.append(len(x)) or product(x, *rest)
-    accumulate(policy, make_samples(), Objective(), 1.0, UpdatePlan(10_000, 64, 2, mlp_chunk=23))
+    update_pass(policy, make_samples(), Objective(), 1.0, UpdatePlan(10_000, 64, 2, mlp_chunk=23))
     assert max(rows) <= 23 and len(rows) > 12

@@ -1,0 +1,19 @@
+"""The rules of reading that have changed between releases. A stored run keeps its own: see `migrations/rows.py`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from grpo_lite.data import messages
+from grpo_lite.data.tables import tidy
+
+
+@dataclass(frozen=True)
+class ReadingRules:
+    read_prompt: Callable[[Any], str | messages.Messages] = messages.read_prompt
+    # In place of `GoldReader`. It gets the cell, whether it is a number, `data.decimal` and the file's delimiter.
+    read_gold: Callable[[Any, bool, str, str | None], str | None] | None = None
+    tidy_cell: Callable[[str], str] = tidy  # for delimited text
+    header_names: Sequence[str] = ()  # that mark a table's header, in place of the usual ones
+    reads_other_columns: bool = True  # into `data.template`, and as variables of the chat template
+    float32_as_printed: bool = True  # 0.1, and not 0.10000000149
