@@ -4,8 +4,8 @@ import json
 import typing
 from pathlib import Path
 
-from grpo_lite.recipe.load import section_of
-from grpo_lite.recipe.schema import Recipe, Section, Source
+from grpo_lite.recipe.keys import Section, rules_at, section_of
+from grpo_lite.recipe.schema import Recipe, Source
 
 PAGE = Path(__file__).with_name("recipe-reference.md")
 INTRODUCTION = """# Recipe reference
@@ -15,17 +15,21 @@ INTRODUCTION = """# Recipe reference
 A recipe is a YAML file. Only `model.name`, `data.train` and `rewards` are required; `grpo-lite recipes NAME` prints
 one to start from. `--set key=value` changes any key, and `--set rewards.0.weight=2` an item of a list. Paths in a
 recipe are relative to its file, and paths in `--set` to the working directory. `007` and `no` are read as text.
+
+*On resume* says whether a [resumed run](runs.md#stopping-and-resuming) may change a key: a `fixed` one may not,
+a `recorded` change is noted in the report, and a `free` one does not alter training.
 """
 
 
-def table(section: type[Section], prefix: str) -> str:
-    rows = ["| Key | Default | Meaning |", "|---|---|---|"]
+def table(section: type[Section], prefix: str, place: str) -> str:
+    rows = ["| Key | Default | On resume | Meaning |", "|---|---|---|---|"]
     for name, field in section.model_fields.items():
         default = "required" if field.is_required() else f"`{json.dumps(field.default)}`".replace('"', "")
         kinds = (field.annotation, *typing.get_args(field.annotation))
         choices = next((typing.get_args(kind) for kind in kinds if typing.get_origin(kind) is typing.Literal), ())
         options = ", ".join(f"`{choice}`" for choice in choices) + ". " * bool(choices)
-        rows.append(f"| `{prefix}{name}` | {default} | {options}{field.description} |")
+        on_resume = rules_at(Recipe, f"{place}.{name}").resume
+        rows.append(f"| `{prefix}{name}` | {default} | {on_resume} | {options}{field.description} |")
     return "\n".join(rows) + "\n"
 
 
@@ -33,9 +37,9 @@ def render() -> str:
     page = INTRODUCTION
     for name, field in Recipe.model_fields.items():
         note = "A list. An item is a name alone, or has these keys.\n\n" * (name == "rewards")
-        page += f"\n## {name}\n\n{note}{table(section_of(field.annotation), '' if note else f'{name}.')}"
+        page += f"\n## {name}\n\n{note}{table(section_of(field.annotation), '' if note else f'{name}.', name)}"
         if name == "data":
-            page += f"\n### Data sources\n\n{table(Source, '')}"
+            page += f"\n### Data sources\n\n{table(Source, '', 'data.train')}"
     return page
 
 
