@@ -111,10 +111,12 @@ def _micro_batch_sizes(work: Workload) -> list[int]:
 
 
 def _update(work: Workload, room: int) -> UpdatePlan:
-    layers = len(work.spec.layers)
+    layers, widest_mlp = len(work.spec.layers), max(layer.mlp for layer in work.spec.layers)
 
     def size(plan: UpdatePlan) -> int:
-        return sum(work.updating(plan).values())
+        # Small tensors settle in freed large blocks, so the allocator may need one more of the largest than is live.
+        largest = (plan.mlp_chunk or plan.micro_batch_tokens) * widest_mlp * work.itemsize
+        return sum(work.updating(plan).values()) + (largest if work.gpu else 0)
 
     candidates = []
     for tokens, head_chunk, on_host in itertools.product(_micro_batch_sizes(work), HEAD_CHUNKS, {False, work.gpu}):

@@ -4,6 +4,7 @@ import pytest
 import tiny
 
 from benchmarks.allocator import MB, CachingAllocator, OutOfSegments
+from benchmarks.memory import by_default, row_plan
 from benchmarks.replay import replay
 from grpo_lite.base.choices import GB
 from grpo_lite.doctor.shapes import shape_config
@@ -73,3 +74,11 @@ def test_the_replay_fails_under_a_cap_that_only_the_tensors_fit(monkeypatch):
     monkeypatch.setattr("benchmarks.replay.CachingAllocator", lambda cap: CachingAllocator(plan.tensors()))
     with pytest.raises(OutOfSegments):
         replay(config, plan)
+
+
+@pytest.mark.slow
+def test_a_wide_mlp_leaves_room_for_fragmentation():
+    """This shape ran out of segments when the plan allowed only a share of its tensors for that."""
+    plan = by_default(row_plan("Qwen2.5-3B", 1024, 5))
+    found = replay(shape_config("Qwen2.5-3B"), plan)
+    assert found.segments <= found.cap - 0.1 * GB
