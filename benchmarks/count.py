@@ -17,7 +17,7 @@ from grpo_lite.base.hardware import Hardware
 from grpo_lite.doctor.benchmark import worst_requests
 from grpo_lite.engine.forward_backward import accumulate, compute_logprobs, micro_batches
 from grpo_lite.engine.optimizer import Optimizer
-from grpo_lite.engine.sample import Sample, with_logp_ref
+from grpo_lite.engine.training_sample import Sample, with_logp_ref
 from grpo_lite.model.linear import quantize
 from grpo_lite.model.policy import Policy, assemble
 from grpo_lite.model.source import skeleton

@@ -21,8 +21,8 @@ from benchmarks.count import ATTENTION_BACKWARD, STOP, LiveBytes, worst_samples
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.doctor.benchmark import worst_requests
 from grpo_lite.engine.forward_backward import micro_batches
-from grpo_lite.engine.sample import Sample
 from grpo_lite.engine.startup import start_engine
+from grpo_lite.engine.training_sample import Sample
 from grpo_lite.model.linear import quantize
 from grpo_lite.model.source import skeleton
 from grpo_lite.objective import Objective

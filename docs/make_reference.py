@@ -17,7 +17,8 @@ one to start from. `--set key=value` changes any key, and `--set rewards.0.weigh
 recipe are relative to its file, and paths in `--set` to the working directory. `007` and `no` are read as text.
 
 *On resume* says whether a [resumed run](runs.md#stopping-and-resuming) may change a key: a `fixed` one may not,
-a `recorded` change is noted in the report, and a `free` one does not alter training.
+a `recorded` change is noted in the report, and a `free` one may change without a note. Data may move, but its rows
+must stay the same.
 """
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from grpo_lite.api.loaded import LoadedModel, load
     from grpo_lite.api.planning import plan
     from grpo_lite.api.training import train
-    from grpo_lite.environments.text import TextEnvironment
+    from grpo_lite.environments.text_environment import TextEnvironment
     from grpo_lite.recipe import Recipe, load_recipe
 
 # Idle CPU threads spin 300,000 times by default, which makes a run ten times slower beside other busy programs.
@@ -40,7 +40,7 @@ __all__ = [
 _HOMES = {
     "LoadedModel": "api.loaded",
     "Recipe": "recipe",
-    "TextEnvironment": "environments.text",
+    "TextEnvironment": "environments.text_environment",
     "check": "api.checking",
     "load": "api.loaded",
     "load_recipe": "recipe",

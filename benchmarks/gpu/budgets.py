@@ -19,7 +19,7 @@ from grpo_lite.checks.timings import Timings
 from grpo_lite.doctor.benchmark import Phases, worst_requests, worst_step
 from grpo_lite.engine.engine import Engine
 from grpo_lite.engine.load import load_engine
-from grpo_lite.engine.sample import Sample
+from grpo_lite.engine.training_sample import Sample
 from grpo_lite.model.source import load_config
 from grpo_lite.objective import Objective
 from grpo_lite.planner.advice import require_fit

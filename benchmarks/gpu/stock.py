@@ -9,7 +9,7 @@ from torch import Tensor
 
 from grpo_lite import Recipe
 from grpo_lite.base.hardware import Hardware
-from grpo_lite.engine.sample import Sample
+from grpo_lite.engine.training_sample import Sample
 
 
 def stock_gradient(

@@ -22,7 +22,7 @@ RecipeLike = Recipe | str | os.PathLike[str]
 
 # By run id, for the runs that this process has trained. Their folders hold only the functions' names.
 known_functions: dict[str, dict[str, Function]] = {}
-# Ends the stay of the one model that is kept on the GPU between calls, if there is one.
+# Unloads the one model that is kept on the GPU between calls, if there is one.
 unloaders: list[Callable[[], None]] = []
 
 

@@ -29,14 +29,15 @@ def show_plan(plan: "Plan", hardware: "Hardware", console: Console) -> None:
     on_host["input embeddings"] = chosen.host_embeddings
     outcome = "fits" if plan.fits else "does not fit"
     on_host["per-layer embeddings"] = work.spec.per_layer_embeddings > 0
-    path = f"fast, on {'our own' if work.paths.fused_decoder else 'the stock'} layers"
+    layers = "the fused decoder" if work.paths.fused_decoder else "transformers' modules"
+    path = f"fast, on {layers}"
     if reason := work.spec.why_not_shared(work.prompt_tokens + work.new_tokens):
-        path = f"plain, which is slower, because {reason}"
+        path = f"the unbatched fallback, which is slower, because {reason}"
     lines = [
         f"Path: {path}.",
         f"Peak {plan.peak / GB:.2f} GB of a {plan.budget / GB:.2f} GB budget: it {outcome}.",
         f"Rollout: up to {chosen.rollout.width} of {work.prompts * work.group_size} completions at once, "
-        f"and a cache for {work.cache_tokens(chosen.rollout):,} of their tokens.",
+        f"and a KV cache for {work.cache_tokens(chosen.rollout):,} of their tokens.",
         f"Update: {chosen.update.micro_batch_tokens:,} tokens per micro-batch, "
         f"head chunks of {chosen.update.head_chunk}, "
         f"{chosen.update.checkpointed_layers} of {len(work.spec.layers)} layers checkpointed.",
@@ -45,7 +46,7 @@ def show_plan(plan: "Plan", hardware: "Hardware", console: Console) -> None:
         lines[-1] = f"{lines[-1][:-1]}, MLPs in chunks of {chosen.update.mlp_chunk:,}."
     if work.gpu:
         there = ", ".join(name for name, there in on_host.items() if there)
-        lines.append(f"Host memory: about {plan.host_bytes / GB:.1f} GB{f', with the {there}' if there else ''}.")
+        lines.append(f"CPU RAM: about {plan.host_bytes / GB:.1f} GB{f', with the offloaded {there}' if there else ''}.")
     say("\n".join(lines), console=console)
 
 

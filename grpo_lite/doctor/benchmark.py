@@ -14,8 +14,8 @@ from grpo_lite.base.hardware import Hardware, release_gpus
 from grpo_lite.checks.timings import time_decode_step
 from grpo_lite.doctor.floor import Rates, decode_floor
 from grpo_lite.engine.engine import Engine, Gradient
-from grpo_lite.engine.sample import Sample
 from grpo_lite.engine.startup import start_engine
+from grpo_lite.engine.training_sample import Sample
 from grpo_lite.model.source import skeleton
 from grpo_lite.objective import Objective
 from grpo_lite.planner.advice import require_fit

@@ -20,7 +20,7 @@ from grpo_lite.base.hardware import is_out_of_memory
 from grpo_lite.checks.timings import Timings
 from grpo_lite.engine.forward_backward import SUMS, accumulate, compute_logprobs
 from grpo_lite.engine.optimizer import LossScale, Optimizer
-from grpo_lite.engine.sample import Sample, with_logp_ref
+from grpo_lite.engine.training_sample import Sample, with_logp_ref
 from grpo_lite.model.policy import Policy
 from grpo_lite.objective import Objective
 from grpo_lite.planner.shrinking import smaller_rollout, smaller_update

@@ -10,7 +10,7 @@ from torch import Tensor
 from grpo_kernels import EXPONENT_CAP
 from grpo_lite.base.choices import UpdatePlan
 from grpo_lite.base.progress import Progress
-from grpo_lite.engine.sample import Sample
+from grpo_lite.engine.training_sample import Sample
 from grpo_lite.model.packing import packed_prefix
 from grpo_lite.model.policy import Policy
 from grpo_lite.objective import Objective, token_losses

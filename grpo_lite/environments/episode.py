@@ -21,7 +21,7 @@ COUNTS = (
 
 @dataclass(eq=False)
 class Episode:
-    """Its methods run in its tool worker's thread, while the trainer's thread leaves the episode alone."""
+    """`reset`, `call_tools`, `step` and `end` run in its tool worker's thread, while the trainer's leaves it alone."""
 
     number: int
     tool_worker: ToolWorker

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from grpo_lite.base.errors import InputError
 from grpo_lite.base.functions import pack
 from grpo_lite.base.process import IMPORT_SECONDS, Worker, WorkerError
-from grpo_lite.environments.host import OVERTIME, Targets
+from grpo_lite.environments.tool_process import OVERTIME, Targets
 from grpo_lite.recipe.schema import RolloutSettings
 from grpo_lite.sandbox.choice import sandbox_name
 
@@ -27,15 +27,18 @@ class ToolWorker:
     def __init__(self, settings: RolloutSettings, targets: Targets) -> None:
         self.settings, self.targets = settings, targets
         self.loaded_in: int | None = None  # the life of the process that has loaded them
-        self.worker, self.thread = Worker("grpo_lite.environments.host:serve", kind="direct"), ThreadPoolExecutor(1)
+        self.subprocess, self.thread = (
+            Worker("grpo_lite.environments.tool_process:serve", kind="direct"),
+            ThreadPoolExecutor(1),
+        )
         self.life = 0  # of the process. The environments of an earlier one are gone.
 
     def submit(self, job: Callable[..., T], *args: Any) -> Future[T]:
         return self.thread.submit(job, *args)
 
     def ask(self, method: str, **arguments: Any) -> Any:
-        """Calls a method of the `Host`, from the worker's thread. Raises TimeoutError or WorkerError."""
-        if self.worker.process is None:  # so that importing the user's file does not count as a call's time
+        """Calls a method of the `ToolProcess`, from the worker's thread. Raises TimeoutError or WorkerError."""
+        if self.subprocess.process is None:  # so that importing the user's file does not count as a call's time
             self._call("release", {}, IMPORT_SECONDS)
         limit = IMPORT_SECONDS if method == "describe" else self.settings.tool_timeout
         if not self.settings.environment:
@@ -49,11 +52,11 @@ class ToolWorker:
     ) -> Any:
         request = {"targets": None if self.loaded_in == self.life else self.targets, "method": method}
         try:
-            reply = self.worker.call(request | {"arguments": arguments, "seconds": interrupt_after}, timeout)
+            reply = self.subprocess.call(request | {"arguments": arguments, "seconds": interrupt_after}, timeout)
             self.loaded_in = self.life
             return reply.value
         finally:
-            self.life += self.worker.process is None
+            self.life += self.subprocess.process is None
 
     def release(self) -> None:
         """Closes the environments that were kept for the rewards, and starts the process.
@@ -95,7 +98,7 @@ class ToolWorkers:
             tool_worker.thread.shutdown(cancel_futures=True)
             if tool_worker.loaded_in == tool_worker.life and tool_worker.settings.environment:
                 tool_worker.release()
-            tool_worker.worker.close()
+            tool_worker.subprocess.close()
 
     def describe(self) -> Description:
         try:

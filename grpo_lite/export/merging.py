@@ -74,7 +74,7 @@ def narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if not all(extreme.isfinite() for extreme in torch.aminmax(result)):
         raise InputError(
             f"{name} has values that {dtype} cannot hold. "
-            f"Use {option('format', 'merged')} {option('dtype', 'bfloat16')}."
+            f"Use {option('format', 'merged')} and {option('dtype', 'bfloat16')}."
         )
     return result
 

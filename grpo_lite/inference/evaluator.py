@@ -86,8 +86,8 @@ class Evaluator:
     def evaluate(self, step: int) -> Evaluation:
         """Returns one line of `evaluations.jsonl`: each measure as a list with one value per row, and the replies."""
         metric, world = self.rubric.metric, self.engine.world
-        judge = metric if metric and metric.knows_gold else None
-        strict = judge if judge and "strict" in options(judge.reward.name) else None
+        grader = metric if metric and metric.knows_gold else None
+        strict = grader if grader and "strict" in options(grader.reward.name) else None
         greedy = self._answer(step, "evaluation", 1, temperature=0.0)
         accuracy = [self._correct(group)[0] for group in greedy]
         rows: dict[str, list[Score]] = {
@@ -103,8 +103,8 @@ class Evaluator:
             marks = [[mark for mark in self._correct(group) if mark is not None] for group in sampled]
             rows["pass@1"] = [sum(row) / len(row) if row else None for row in marks]
             rows[f"pass@{k}"] = [max(row) if any(row) or len(row) == k else None for row in marks]
-            if judge:
-                rows[f"majority@{k}"] = world.gather([self._majority(judge, x) for x in world.share_of(sampled)])
+            if grader:
+                rows[f"majority@{k}"] = world.gather([self._majority(grader, x) for x in world.share_of(sampled)])
         measures = list(rows) if metric else ["reward", "truncated"]
         labels, deciding = [example.row.source for example in self.examples], "accuracy" if metric else "reward"
         for label in filter(None, dict.fromkeys(labels)):
@@ -161,13 +161,13 @@ class Evaluator:
         ]
         return [float(min(scores) >= 1) if scores else None for scores in scored]
 
-    def _strict(self, judge: RewardFunction, group: ScoredGroup) -> Score:
-        return judge.score(group.inputs, self.rubric.state(0), strict=True)[0][0]
+    def _strict(self, grader: RewardFunction, group: ScoredGroup) -> Score:
+        return grader.score(group.inputs, self.rubric.state(0), strict=True)[0][0]
 
-    def _majority(self, judge: RewardFunction, group: ScoredGroup) -> float:
+    def _majority(self, grader: RewardFunction, group: ScoredGroup) -> float:
         """Whether the commonest answer is right; a tie earns its share. Replies without an answer do not vote."""
-        assert judge.builtin
-        votes = [judge.builtin.vote(item.text) for item in group.inputs]
+        assert grader.builtin
+        votes = [grader.builtin.vote(item.text) for item in group.inputs]
         # All correct replies are one answer, however they are written.
         counts = Counter(
             ("correct",) if correct else vote

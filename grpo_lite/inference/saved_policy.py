@@ -18,7 +18,7 @@ from grpo_lite.model.adapter import Adapter
 from grpo_lite.model.adapter_files import read_lora_spec, read_tensors
 from grpo_lite.recipe import Recipe
 from grpo_lite.run import provenance, results
-from grpo_lite.run.adapters import copy_of_adapter
+from grpo_lite.run.choose_adapter import copy_of_adapter
 from grpo_lite.run.folder import RunFolder
 from grpo_lite.run.moved_paths import require_paths
 from grpo_lite.task.load import open_task

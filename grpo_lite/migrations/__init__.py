@@ -1,4 +1,4 @@
-"""Opening runs that earlier releases stored. New runs never come through here, and this code must not change.
+"""Opening runs that earlier releases stored. It leaves runs of the present format as they are, and must not change.
 
 A recipe key's value in older runs is declared beside the key, in `recipe/schema.py`.
 """

@@ -24,13 +24,13 @@ def needs_of_run(info: dict[str, Any], rubric: Rubric) -> Needs:
         return rubric.needs
 
     def problem_with(row: Row) -> str | None:
-        for judge in rubric.judges:
-            if "answer" in BUILTINS[judge.reward.name].columns:
-                readable = was_readable(judge.reward.name, row.answer or "", judge.args, parses)
+        for grader in rubric.gold_rewards:
+            if "answer" in BUILTINS[grader.reward.name].columns:
+                readable = was_readable(grader.reward.name, row.answer or "", grader.args, parses)
             else:
-                readable = judge.gold_of(row) is not None
+                readable = grader.gold_of(row) is not None
             if not readable:
-                return unreadable_gold(judge, row)
+                return unreadable_gold(grader, row)
         return None
 
     rules = ReadingRules(

@@ -16,7 +16,7 @@ class Paths:
     decode_kernels: Backend = "torch"  # attention, RoPE, norms and the activation while sampling
     chunked_head: bool = True  # otherwise the model's full logits, on the unbatched fallback
     fused_attention: bool = True
-    dequantised_weights: bool = True  # of the weights, with the adapter merged in, while sampling
+    dequantised_weights: bool = True  # for sampling, with the adapter merged in
     graphs: bool = False
     fused_optimizer: bool = True
     delta_kernels: DeltaBackend = "torch"  # the gated delta rule in prefill and in the update

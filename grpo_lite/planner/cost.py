@@ -52,7 +52,7 @@ def _tokens_held(
     if not work.paths.shared_prompts:
         return width * length
     prompt_bytes, completion_bytes = work.cache_bytes_of(prompt_length, math.ceil(length))
-    room = plan.cache_bytes - work.cache_bytes(0, 0)
+    room = plan.cache_bytes - work.bytes_of_pages(0, 0)
     rows = min(width, room / (prompt_bytes / min(group_size, width) + RUNNING_SHARE * completion_bytes))
     return (room - max(1, rows / group_size) * prompt_bytes) / completion_bytes * length
 
@@ -69,7 +69,7 @@ def rollout_seconds(work: Workload, plan: RolloutPlan, prompts: int, group_size:
         width = min(plan.width, completions)
         held = _tokens_held(work, plan, width, group_size, prompt_length, length)
         rows = min(width, max(1, held / (RUNNING_SHARE * length)))
-        spare = plan.cache_bytes - work.cache_bytes(plan.prompts, plan.width, math.ceil(length))
+        spare = plan.cache_bytes - work.bytes_of_pages(plan.prompts, plan.width, math.ceil(length))
         copied = min(max(spare / work.copy_bytes, 0), 1) if work.copy_bytes else 0
         waiting = 1 - rows / completions  # the chance that the longest completion starts only after another has ended
         steps = max(longest + waiting * length, completions * length / rows + waiting * (longest - length))

@@ -103,7 +103,7 @@ class Workload:
             return 0
         return (self.linear_elements + ALIGNMENT * len(self.spec.linears)) * self.itemsize
 
-    def cache_bytes(self, prompts: int, completions: int, length: int | None = None) -> int:
+    def bytes_of_pages(self, prompts: int, completions: int, length: int | None = None) -> int:
         """Returns the size of a KV cache for so many prompts and completions, at their limits or at `length`.
 
         The unbatched fallback keeps its cache elsewhere.
@@ -122,7 +122,7 @@ class Workload:
         """Returns completion tokens that the cache holds at once, beside the prompts that are running."""
         if not self.paths.shared_prompts:
             return plan.width * self.new_tokens
-        pages = (plan.cache_bytes - self.cache_bytes(plan.prompts, 0)) // self.page_bytes
+        pages = (plan.cache_bytes - self.bytes_of_pages(plan.prompts, 0)) // self.page_bytes
         tokens = pages * PAGE * pages_for(self.new_tokens) // self._layout.own_pages(self.new_tokens)
         return min(max(tokens, self.new_tokens), plan.width * self.new_tokens)
 
@@ -261,7 +261,7 @@ class Workload:
         return 2 * FP32 * (min(largest, CHUNK_ELEMENTS) + largest // 64) if self.copy_bytes else 0
 
     def decoding(self, plan: RolloutPlan, group_size: int) -> Parts:
-        cache = min(plan.cache_bytes, self.cache_bytes(plan.prompts, plan.width))
+        cache = min(plan.cache_bytes, self.bytes_of_pages(plan.prompts, plan.width))
         copies = plan.cache_bytes - cache
         if not self.paths.shared_prompts:
             tokens = self.prompt_tokens + self.new_tokens

@@ -1,6 +1,6 @@
 """From a budget to the fastest plan that keeps to it.
 
-The candidates do not depend on the budget, except that a KV cache takes what is left. So more memory is never slower.
+The candidates do not depend on the budget, except that the KV cache takes what is left. So more memory is never slower.
 """
 
 import bisect
@@ -82,7 +82,9 @@ def _smallest_cache(
     # Twice the prompts that fill the width: groups down to their last completion should not block new ones.
     running = min(prompts, width, 2 * math.ceil(width / group_size) + 1)
     split = split and work.nf4 and max(work.spec.linear_sizes) > PART_ELEMENTS
-    return RolloutPlan(width, running, min(prefill, running * work.prompt_tokens), work.cache_bytes(1, 1), False, split)
+    return RolloutPlan(
+        width, running, min(prefill, running * work.prompt_tokens), work.bytes_of_pages(1, 1), False, split
+    )
 
 
 def _rollout(work: Workload, prompts: int, group_size: int, room: int, host_embeddings: bool) -> RolloutPlan:
@@ -94,7 +96,7 @@ def _rollout(work: Workload, prompts: int, group_size: int, room: int, host_embe
     shapes = itertools.product(widths, PREFILL_TOKENS, (False, True))
     candidates = []
     for plan in dict.fromkeys(_smallest_cache(work, prompts, group_size, *shape) for shape in shapes):
-        useful = work.cache_bytes(plan.prompts, plan.width) + work.copy_bytes
+        useful = work.bytes_of_pages(plan.prompts, plan.width) + work.copy_bytes
         candidates.append(
             dataclasses.replace(plan, cache_bytes=min(plan.cache_bytes + max(0, room - size(plan)), useful))
         )

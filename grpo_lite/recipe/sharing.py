@@ -5,7 +5,7 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from grpo_lite.base.functions import is_users
-from grpo_lite.recipe.environment import PLACEHOLDER
+from grpo_lite.recipe.env_vars import PLACEHOLDER
 from grpo_lite.recipe.paths import path_values
 from grpo_lite.recipe.schema import Recipe
 from grpo_lite.recipe.values import map_text

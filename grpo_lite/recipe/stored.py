@@ -8,7 +8,7 @@ from typing import Any
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.base.wording import option
-from grpo_lite.recipe.keys import SAME, rules_of, sections_in
+from grpo_lite.recipe.keys import SAME, Section, rules_of, sections_in
 from grpo_lite.recipe.schema import Recipe
 
 log = logging.getLogger(__name__)
@@ -58,6 +58,8 @@ def with_older_values(settings: dict[str, Any]) -> dict[str, Any]:
     settings = copy.deepcopy(settings)
     for _, section, values in sections_in(Recipe, settings):
         for name, field in section.model_fields.items():
+            if isinstance(field.default, Section):  # a whole section may be new
+                values.setdefault(name, {})
             if (older := rules_of(field).older) is not SAME:
                 values.setdefault(name, older)
     return settings

@@ -101,7 +101,6 @@ def judge(
     concurrency: Annotated[int, Ge(1)] = 8,
     seconds: Annotated[float, Gt(0)] = 60.0,
     retries: Annotated[int, Ge(0)] = 4,
-    log_metric: Any = None,
     **_: Any,
 ) -> list[float | None]:
     """Returns the share of the rubric's checks that the reply passes. None where there is no verdict."""
@@ -126,6 +125,4 @@ def judge(
         raise InputError(f"it gave no verdict ({failures[0]}). Check its url, model and key.")
     if failures:
         log.warning("The judge did not score %d of %d replies: %s", len(failures), len(scores), failures[0])
-    if log_metric and scores:
-        log_metric("unscored", len(failures) / len(scores))
     return scores

@@ -14,7 +14,7 @@ from grpo_lite.base.functions import is_users
 from grpo_lite.base.process import Worker, WorkerError
 from grpo_lite.base.worker import Snapshot
 from grpo_lite.data.rows import Messages, Row
-from grpo_lite.recipe.environment import filled_in, without_values
+from grpo_lite.recipe.env_vars import filled_in, without_values
 from grpo_lite.recipe.schema import Reward
 from grpo_lite.rewards.catalogue import BUILTINS, Builtin, checked_args
 

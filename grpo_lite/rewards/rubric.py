@@ -26,17 +26,17 @@ class Scores:
     metrics: dict[str, float]
 
 
-def unreadable_gold(judge: RewardFunction, row: Row) -> str:
-    if judge.reward.name == "unit_tests":
+def unreadable_gold(grader: RewardFunction, row: Row) -> str:
+    if grader.reward.name == "unit_tests":
         return str(tests_problem(row))
-    if judge.reward.name == "json_fields":
+    if grader.reward.name == "json_fields":
         return "the answer is not a JSON object; if the fields are in columns, list those in the reward's args.fields"
     hint = ""
-    if judge.reward.name == "multiple_choice":
+    if grader.reward.name == "multiple_choice":
         hint = "; if it is an option's number or text, set data.choices"
-    elif judge.reward.name == "numeric_answer" and re.search(r"\d,\d|\d\.\d{3}\.\d", row.answer or ""):
+    elif grader.reward.name == "numeric_answer" and re.search(r"\d,\d|\d\.\d{3}\.\d", row.answer or ""):
         hint = "; if this file's decimal mark is the comma, set data.decimal=comma"
-    return f"{judge.label} cannot read one gold answer in {brief(repr((row.answer or '')[-80:]))}{hint}"
+    return f"{grader.label} cannot read one gold answer in {brief(repr((row.answer or '')[-80:]))}{hint}"
 
 
 class Rubric:
@@ -61,7 +61,7 @@ class Rubric:
         for scorer in self.background.values():
             self.resources.callback(scorer.close)
         # Its full marks count as accuracy.
-        self.metric = self._find_metric(metric) if metric else next(iter(self.judges), None)
+        self.metric = self._find_metric(metric) if metric else next(iter(self.gold_rewards), None)
 
     def _add(self, reward: Reward) -> RewardFunction:
         name, taken = reward.name.rpartition(":")[2], {function.label for function in self.all_functions}
@@ -100,13 +100,17 @@ class Rubric:
                 function.worker.close()
 
     @property
-    def judges(self) -> list[RewardFunction]:
+    def gold_rewards(self) -> list[RewardFunction]:
         """The rewards that compare with a gold answer."""
         return [function for function in self.all_functions if function.knows_gold]
 
     @property
     def needs(self) -> Needs:
-        golds = [(c, c.builtin.gold) for c in self.all_functions if c.builtin and c.builtin.gold]
+        golds = [
+            (function, function.builtin.gold)
+            for function in self.all_functions
+            if function.builtin and function.builtin.gold
+        ]
 
         def problem_with(row: Row) -> str | None:
             for function, gold in golds:
@@ -158,7 +162,10 @@ class Rubric:
         columns = [parts[function.label][group] for function in self.functions]
         means = [statistics.mean([score for score in column if score is not None] or [0.0]) for column in columns]
         return [
-            math.fsum(c.reward.weight * (mean if s is None else s) for c, mean, s in zip(self.functions, means, scores))
+            math.fsum(
+                function.reward.weight * (mean if s is None else s)
+                for function, mean, s in zip(self.functions, means, scores)
+            )
             if any(score is not None for score in scores)
             else math.nan
             for scores in zip(*columns)

@@ -29,10 +29,10 @@ class Trial:
 
 def model_answer(rubric: Rubric, row: Row) -> str:
     """Returns the row's gold answer, written the way that this rubric wants it. Empty if there is none."""
-    judge = next(iter(rubric.judges), None)
-    if not judge:
+    grader = next(iter(rubric.gold_rewards), None)
+    if not grader:
         return row.answer or ""
-    if not (gold := judge.gold_of(row)):
+    if not (gold := grader.gold_of(row)):
         return ""
     options = {function.label: function.args for function in rubric.functions if function.builtin}
     thinks = "think_format" in options
@@ -75,7 +75,7 @@ def try_rewards(
         skipped = function.label.startswith("reward_model") and function.builtin and not load_models
         scores = [] if skipped or function.reward.name == "environment" else _try(function, inputs, rubric)
         trials.append(Trial(function.label, function.reward.weight, scores[: len(rows)], scores[len(rows) :]))
-        for item, score in zip(inputs, scores) if function in rubric.judges[:1] else ():
+        for item, score in zip(inputs, scores) if function in rubric.gold_rewards[:1] else ():
             is_typed = function.args.get("fields") and function.args.get("json_schema")  # and cells may be mere text
             if item.text and score != 1 and not is_typed:
                 raise InputError(
@@ -89,7 +89,7 @@ def check_full_marks(rubric: Rubric, trials: Sequence[Trial], full_marks: float)
     trial = next((trial for trial in trials if rubric.metric and trial.label == rubric.metric.label), None)
     if not trial or not (scores := [score for score in (*trial.gold, *trial.blank) if score is not None]):
         return
-    if rubric.metric in rubric.judges and full_marks == 1:  # a puzzle may come without its solution
+    if rubric.metric in rubric.gold_rewards and full_marks == 1:  # a puzzle may come without its solution
         return
     found = f"eval.full_marks is {full_marks:g}, but the best that {trial.label} gave in a trial is {max(scores):g}"
     if not is_full(max(scores), full_marks) and max(scores) > full_marks:

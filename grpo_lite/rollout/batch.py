@@ -73,7 +73,7 @@ class Batch:
     def results(self, rows: int) -> list[Tensor]:
         """Returns the step's results for the live rows.
 
-        Without the idle rows. They all write one place in the cache, so on a GPU their results are a race.
+        Idle rows are left out: they all write one place in the cache, so on a GPU their results are a race.
         """
         return [part[:rows] for part in (self.parts["token"], self.parts["own_length"], self.tokens, self.logprobs)]
 

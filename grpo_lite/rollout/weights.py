@@ -1,7 +1,7 @@
 """The weights as the sampler multiplies by them. The frozen base is never written.
 
-Where the KV cache leaves room, layers get a disposable dequantised weight with the adapter merged in. The others use
-the stored weights, with the adapter apart. Neither way rounds a small adapter away in 16 bits.
+Where the KV cache leaves room, a layer gets a disposable dequantised copy of its weight, with the adapter merged in.
+The others use the stored weights, with the adapter apart. Neither way rounds a small adapter away in 16 bits.
 """
 
 import contextlib

@@ -150,9 +150,9 @@ def _without_inherited_rows(dataset: Dataset, starting_adapter: str | None) -> D
 
 
 def _warn_of_pitfalls(splits: Splits, prompter: Prompter, rubric: Rubric) -> None:
-    judge = next((x for x in rubric.judges if "answer" in x.columns), None)
-    as_text = judge is not None and judge.reward.name == "exact_match"
-    for warning in pitfalls(splits.train[1], prompter, judge.gold_of if judge else None, as_text):
+    grader = next((x for x in rubric.gold_rewards if "answer" in x.columns), None)
+    as_text = grader is not None and grader.reward.name == "exact_match"
+    for warning in pitfalls(splits.train[1], prompter, grader.gold_of if grader else None, as_text):
         log.warning("%s", warning)
 
 

@@ -12,7 +12,7 @@ from grpo_lite.base.wording import override
 from grpo_lite.data.order import shuffled
 from grpo_lite.engine.engine import Engine
 from grpo_lite.engine.optimizer import learning_rate
-from grpo_lite.engine.sample import Sample
+from grpo_lite.engine.training_sample import Sample
 from grpo_lite.objective import Objective
 from grpo_lite.run import checkpoints, results
 from grpo_lite.run.files import to_json, whole_folder, write_whole

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from grpo_lite.engine.optimizer import learning_rate
-from grpo_lite.engine.sample import Sample, with_logp_old
+from grpo_lite.engine.training_sample import Sample, with_logp_old
 from grpo_lite.objective import Objective, group_advantages, token_weights
 from grpo_lite.recipe.schema import Loss
 from grpo_lite.task.scoring import ScoredGroup, reward_matrix
@@ -35,10 +35,10 @@ def train(session: Session, on_step: Callable[[dict[str, Any]], object] | None =
 
 def take_step(session: Session) -> None:
     recipe, engine = session.recipe, session.engine
-    loss, schedule, temperature = recipe.loss, recipe.train, recipe.rollout.temperature
+    loss, settings, temperature = recipe.loss, recipe.train, recipe.rollout.temperature
     objective = Objective(loss.type, loss.beta, loss.epsilon, loss.epsilon_high, loss.ratio, loss.kl_correction)
     lr = learning_rate(
-        session.step + 1, schedule.learning_rate, schedule.warmup_steps, schedule.steps, schedule.schedule
+        session.step + 1, settings.learning_rate, settings.warmup_steps, settings.steps, settings.schedule
     )
     meter = Meter(engine.policy.hardware)
 
@@ -50,7 +50,7 @@ def take_step(session: Session) -> None:
         if loss.beta:
             samples = engine.with_reference(samples, temperature)
         gradients = []
-        for _ in range(schedule.updates_per_rollout):
+        for _ in range(settings.updates_per_rollout):
             gradients.append(engine.forward_backward(samples, objective, temperature))
             # The first pass is on-policy, so it gives the old log-probs for the later ones at no cost.
             samples = with_logp_old(samples, gradients[0].logprobs)

@@ -15,7 +15,7 @@ from grpo_lite.engine import engine, forward_backward
 from grpo_lite.engine.engine import Engine
 from grpo_lite.engine.forward_backward import accumulate
 from grpo_lite.engine.optimizer import Optimizer
-from grpo_lite.engine.sample import Sample, with_logp_old
+from grpo_lite.engine.training_sample import Sample, with_logp_old
 from grpo_lite.objective import Objective
 from grpo_lite.planner.shrinking import smaller_rollout
 from grpo_lite.rollout import weights

@@ -9,7 +9,7 @@ import torch
 from benchmarks.count import update_pass
 from grpo_lite.base.choices import UpdatePlan
 from grpo_lite.engine.forward_backward import micro_batches
-from grpo_lite.engine.sample import Sample
+from grpo_lite.engine.training_sample import Sample
 from grpo_lite.model import block_attention, fused_decoder, linear
 from grpo_lite.model.packing import pack_groups
 from grpo_lite.objective import Objective

@@ -16,7 +16,7 @@ import tiny
 
 from grpo_lite.engine.engine import Engine
 from grpo_lite.export import exporting
-from grpo_lite.run import adapters, files, results
+from grpo_lite.run import choose_adapter, files, results
 from grpo_lite.task import tokenizer
 
 pytestmark = [
@@ -223,7 +223,7 @@ def test_a_checkpoint_may_be_pruned_under_its_reader(cli, finished_run, monkeypa
     finished_run()
     shutil.move("run/checkpoints/step-000004", "next")
     tiny.write("run/run.json", json.dumps(json.loads(tiny.read("run/run.json")) | {"finished": False}))
-    owner, name = (adapters, "digest") if when == "while it is copied" else (tokenizer, "Prompter")
+    owner, name = (choose_adapter, "digest") if when == "while it is copied" else (tokenizer, "Prompter")
     original = getattr(owner, name)
 
     def the_trainer_goes_on(*args):

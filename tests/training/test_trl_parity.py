@@ -6,7 +6,7 @@ import torch
 
 from grpo_lite.base.choices import UpdatePlan
 from grpo_lite.engine.forward_backward import SUMS, accumulate, compute_logprobs
-from grpo_lite.engine.sample import with_logp_old, with_logp_ref
+from grpo_lite.engine.training_sample import with_logp_old, with_logp_ref
 from grpo_lite.objective import Objective
 from grpo_lite.recipe.schema import Loss
 from grpo_lite.rollout.trajectory import Group, Trajectory

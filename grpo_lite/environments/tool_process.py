@@ -11,7 +11,7 @@ from typing import Any
 
 from grpo_lite.base.functions import Pickled
 from grpo_lite.base.worker import Finish, Snapshot, load
-from grpo_lite.environments.text import TextEnvironment
+from grpo_lite.environments.text_environment import TextEnvironment
 from grpo_lite.sandbox.tool import python
 
 OVERTIME = "\0overtime"  # the result of a call that was interrupted
@@ -29,7 +29,7 @@ class _Live:
     tools: dict[str, Callable[..., Any]]
 
 
-class Host:
+class ToolProcess:
     """`Worker` calls `serve` with the name of one of these methods."""
 
     def __init__(self, targets: Targets, finish: Finish) -> None:
@@ -190,16 +190,16 @@ def _interrupted_after(seconds: float | None) -> Iterator[None]:
         timer.cancel()
 
 
-_hosts: list[Host] = []
+_instances: list[ToolProcess] = []
 
 
 def serve(finish: Finish, targets: Targets | None, method: str, arguments: dict, seconds: float | None) -> Any:
-    """Calls a method of this process's `Host`. `targets` are sent along until a call has succeeded."""
-    if not _hosts:
+    """Calls a method of this process's `ToolProcess`. `targets` are sent along until a call has succeeded."""
+    if not _instances:
         assert targets
-        _hosts.append(Host(targets, finish))
+        _instances.append(ToolProcess(targets, finish))
     try:
         with _interrupted_after(seconds):
-            return getattr(_hosts[0], method)(**arguments)
+            return getattr(_instances[0], method)(**arguments)
     except _Overtime:
         return OVERTIME
