@@ -172,7 +172,9 @@ def replay(config: Any, plan: Plan, dtype: torch.dtype = torch.bfloat16) -> Repl
             if work.eval_rows and step == 0:
                 roll_out(
                     plan.choices.evaluation.width,
-                    dataclasses.replace(params, group_size=1, temperature=0.0),
+                    dataclasses.replace(
+                        params, group_size=1, max_new_tokens=work.evaluation.new_tokens, temperature=0.0
+                    ),
                     "evaluation",
                 )
                 note("eval")

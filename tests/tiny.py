@@ -251,7 +251,7 @@ data: {{train: rows.jsonl, max_prompt_tokens: 64}}
 rewards: [numeric_answer, "mine.py:letters"]
 rollout: {{group_size: 4, max_new_tokens: 8}}
 train: {{steps: 4, prompts_per_step: 3, learning_rate: 1e-2, warmup_steps: 1, save_every: 2}}
-eval: {{limit: 4}}
+eval: {{limit: 4, max_new_tokens: 8, also: {{general: null}}}}
 """,
         encoding="utf-8",
     )

@@ -101,7 +101,8 @@ def _sample(task: "Task", count: int, console: Console) -> dict[str, Any]:
     from grpo_lite.training.metrics import reward_metrics
 
     recipe = task.recipe
-    say(f"Sampling {count} groups of {recipe.rollout.group_size}")
+    model = "the starting adapter" if recipe.model.adapter else "the base model"
+    say(f"Sampling {count} groups of {recipe.rollout.group_size} from {model}")
     unload_model()
     engine = load.load_for_inference(recipe, task.config, task.prompter)
     examples = task.dataset.order(recipe.train.seed).take(0, count)
@@ -123,12 +124,10 @@ def _sample(task: "Task", count: int, console: Console) -> dict[str, Any]:
             f"{found['tools/call_frequency']:.1f} tool calls on average."
         )
         if task.prompter.tools and not found["tools/call_frequency"]:
-            lines[-1] += (
-                " The model may need demonstrations first: add an sft section."
-                if not recipe.sft
-                else " That is before the cold start."
-            )
-    if useful < 0.2:
+            lines[-1] += "" if recipe.sft else " The model may need demonstrations first: add an sft section."
+    if recipe.sft:
+        lines.insert(0, f"These are from {model}, before the cold start. GRPO will begin from the model after SFT.")
+    elif useful < 0.2:
         lines.append(_why_nothing_is_taught(found, task.trials, recipe))
     lines.append(
         f"{cut:.0%} of completions are cut off at {recipe.rollout.max_new_tokens} tokens "

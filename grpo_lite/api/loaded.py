@@ -19,14 +19,18 @@ from grpo_lite.api.calls import (
     with_known_functions,
 )
 from grpo_lite.base.errors import InputError
+from grpo_lite.base.text import as_text
 from grpo_lite.base.wording import option
 from grpo_lite.data.dataset import Example
 from grpo_lite.data.messages import Messages
+from grpo_lite.data.records import plain_name
+from grpo_lite.data.rows import Row
 from grpo_lite.display.choice import open_display
 from grpo_lite.inference.generate import BATCH, Answer, Answerer
 from grpo_lite.inference.saved_policy import SavedPolicy, evaluate_saved_policy, open_run
 from grpo_lite.recipe import Recipe
 from grpo_lite.recipe.objects import functions_in, with_functions
+from grpo_lite.recipe.schema import Eval
 from grpo_lite.run.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -62,7 +66,6 @@ class LoadedModel:
         functions_from: Recipe | None = None,
     ) -> None:
         self._answerer: Answerer | None = None
-        self._picked_best = checkpoint == "best"
         run = RunFolder(Path(run_or_recipe)) if isinstance(run_or_recipe, str | os.PathLike) else None
         if not run or not run.is_run:
             if checkpoint is not None:
@@ -121,9 +124,16 @@ class LoadedModel:
         return replies[0] if isinstance(prompts, str) or is_conversation else replies
 
     @public
-    def evaluate(self, *, samples: int | None = None) -> dict[str, Any]:
-        """Scores the held-out rows, for a run before and after. Returns what `grpo-lite eval --json` prints."""
+    def evaluate(self, *, samples: int | None = None, data: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+        """Scores the held-out rows, for a run before and after. Returns what `grpo-lite eval --json` prints.
+
+        With `data`, it scores the rows of that file instead, as the recipe reads and rewards its own.
+        """
         saved = self._saved
+        if data is not None:
+            source = saved.recipe.data.source_like_train(data).model_dump_json(exclude_none=True)
+            settings = [f"data.eval={source}", f"eval.limit={saved.recipe.eval.limit or Eval().limit}"]
+            saved = dataclasses.replace(saved, recipe=as_recipe(saved.recipe, settings))
         if samples is not None:
             saved = dataclasses.replace(saved, recipe=as_recipe(saved.recipe, [f"eval.samples={samples}"]))
         unload_model()
@@ -150,7 +160,7 @@ class LoadedModel:
             raise InputError("Only a run can be exported, and this is a recipe. Train it first.")
         options = ExportOptions(format, base, dtype, quantize, force)
         unload_model()
-        for line in export_policy(self._saved, Path(out), options, self._picked_best):
+        for line in export_policy(self._saved, Path(out), options):
             say(line, console=stdout)
         return Path(out)
 
@@ -187,6 +197,22 @@ class LoadedModel:
         examples = self._open().from_file(path)
         for at, answer in enumerate(self._answers(examples, temperature, seed, base)):
             row = examples[at].row
-            line = {"where": row.where, "prompt": row.prompt, "answer": row.answer, "completion": answer.text}
+            line: dict[str, Any] = {
+                "where": row.where,
+                "prompt": row.prompt,
+                "answer": row.answer,
+                "completion": answer.text,
+            }
             episode = {"messages": answer.messages} if self._saved.recipe.rollout.episodic else {}
-            yield line | {"truncated": answer.truncated} | episode
+            line |= {"truncated": answer.truncated} | episode
+            yield _other_columns(row, line) | line
+
+
+def _other_columns(row: Row, line: dict[str, Any]) -> dict[str, Any]:
+    """Returns the row's columns as they were stored. One whose name `line` uses for something else is renamed."""
+    added = {plain_name(name) for name in row.columns if plain_name(name) != name}
+    stored = {name: value for name, value in row.columns.items() if name not in added}
+    return {
+        f"input_{name}" if name in line and as_text(value) != as_text(line[name]) else name: value
+        for name, value in stored.items()
+    }

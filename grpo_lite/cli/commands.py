@@ -25,7 +25,9 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key; repeatable.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Checkpoint = Annotated[str | None, typer.Option(help="last, best or a step. Default: the finished adapter.")]
+Checkpoint = Annotated[
+    str | None, typer.Option(help="last, best or a step; 0 is the start of GRPO. Default: the finished adapter.")
+]
 Temperature = Annotated[float, typer.Option(min=0, help="0 is greedy.")]
 Seed = Annotated[int, typer.Option(min=0, help="For sampling.")]
 AsBase = Annotated[bool, typer.Option("--base", help="Use the model that the run began with.")]
@@ -109,17 +111,18 @@ def evaluate(
     as_json: AsJson = False,
     checkpoint: Checkpoint = None,
     samples: Annotated[int | None, typer.Option(metavar="K", help="Also report pass@K and majority vote.")] = None,
+    data: Annotated[Path | None, typer.Option(help="Judge on this file, instead of the held-out rows.")] = None,
     overrides: Overrides = None,
 ) -> None:
     """Measure held-out accuracy; for a run, before and after training."""
     from grpo_lite.api.loaded import LoadedModel
     from grpo_lite.display.views import show_scores
 
-    scores = LoadedModel(run_or_recipe, checkpoint, overrides).evaluate(samples=samples)
+    scores = LoadedModel(run_or_recipe, checkpoint, overrides).evaluate(samples=samples, data=data)
     if as_json:
         print(json.dumps(scores, indent=2))
     else:
-        show_scores(scores, picked_best=checkpoint == "best")
+        show_scores(scores)
 
 
 @app.command()
@@ -144,7 +147,7 @@ def generate(
     with LoadedModel(run_or_recipe, checkpoint, overrides) as model:
         if file:
             for line in model._answer_file(file, temperature, seed, base):
-                print(json.dumps(line), flush=True)
+                print(json.dumps(line, default=str), flush=True)
             return
         reply = model.generate(str(prompt), temperature=temperature, seed=seed, base=base)
     if stdout.is_terminal:

@@ -18,7 +18,7 @@ ALIASES = {"numbers": "nums", "tests": "test_list"}  # for columns that built-in
 @dataclass(frozen=True)
 class Columns:
     names: dict[str, str]  # each as stored, with its plain name
-    prompt: str | None  # None: the template makes all of it
+    prompt: str | None  # None: the template or an environment makes all of it
     answer: str | None
     in_template: list[str]
     alpaca_input: bool  # `input` follows `instruction`
@@ -32,7 +32,8 @@ def find_columns(
     data: Data,
     needed: Sequence[str],
     template_takes_columns: bool,
-    gold_may_lack: bool = False,
+    gold_may_lack: bool,
+    prompt_may_lack: bool,
 ) -> Columns:
     names = {name: plain_name(name) for name in {name: None for _, row in records.rows for name in row}}
     samples = [{names[name]: value for name, value in row.items()} | row for _, row in records.rows[:1000]]
@@ -51,7 +52,8 @@ def find_columns(
         raise InputError(f"{records.source} has no column {' or '.join(map(repr, shown))}. {brief(hint)} {fix}")
 
     asked, prompt = source.prompt or data.prompt, None
-    if asked or "{prompt}" in (data.template or "{prompt}"):
+    lacks_prompt = prompt_may_lack and not any(map(has, PROMPT_NAMES))
+    if asked or ("{prompt}" in (data.template or "{prompt}") and not lacks_prompt):
         fix = (
             "Set data.prompt to the right one; data.columns, if the file has no header; or data.template, to build it."
         )
@@ -81,7 +83,7 @@ def find_columns(
     places = placeholders(data.template or "") if template_takes_columns else ()
     in_template = [name for name in places if name != "prompt" and not is_gold(name)]
     in_template = [name for name in in_template if has(name) or (name == "choices" and data.choices)]
-    if prompt is None and not in_template:
+    if prompt is None and not in_template and not lacks_prompt:
         raise InputError(
             f"data.template must contain {{prompt}}, or a column of {records.source} other than the gold answer's: "
             f"{brief(', '.join(names))}."

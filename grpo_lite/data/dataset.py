@@ -1,6 +1,7 @@
 """A recipe's training and held-out examples: splitting the rows, and tokenising them."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import hashlib
@@ -19,6 +20,7 @@ from grpo_lite.data.order import UniformOrder, shuffled
 from grpo_lite.data.prompts import Prompter, opened_thinking
 from grpo_lite.data.records import plain_name
 from grpo_lite.data.rows import Needs, Row, read_rows, report
+from grpo_lite.data.rules import ReadingRules
 from grpo_lite.recipe.schema import Data, Source, sources_of
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,14 @@ class Example:
     def id(self) -> str:
         return self.row.id
 
+    @property
+    def question(self) -> str:
+        return self.row.question
+
+    def is_in(self, seen: Set[str]) -> bool:
+        """Whether it is among rows that were trained on. Before format 4, runs recorded those by id."""
+        return bool(seen) and (self.question in seen or self.id in seen)
+
 
 @dataclass(frozen=True)
 class Splits:
@@ -43,6 +53,7 @@ class Splits:
 
     train: tuple[str, list[Row]]
     eval: tuple[str, list[Row]] | None
+    rules: ReadingRules = field(default_factory=ReadingRules)  # by which they were read
     weights: dict[str, float] = field(default_factory=dict)  # by the training sources' labels, if any has one
 
     @property
@@ -61,12 +72,12 @@ def tell_apart_by_columns(train: Sequence[Row], rows: Sequence[Row]) -> None:
 class Dataset:
     train: list[Example]
     chosen: list[Example]  # to be held out; `eval` has those of them that training does not see
-    seen: frozenset[str] = frozenset()  # ids of rows that must not count as held out
+    seen: frozenset[str] = frozenset()  # the questions of rows that must not count as held out
     weights: dict[str, float] = field(default_factory=dict)
 
     @functools.cached_property
     def eval(self) -> list[Example]:
-        return [example for example in self.chosen if example.id not in self.seen]
+        return [example for example in self.chosen if not example.is_in(self.seen)]
 
     @functools.cached_property
     def sources(self) -> dict[str, list[Example]]:
@@ -136,16 +147,38 @@ def _labels(sources: Sequence[Source]) -> list[str]:
     return labels or [""]
 
 
+def read_sources(sources: Sequence[Source], data: Data, needs: Needs) -> tuple[str, list[Row]]:
+    parts = [read_rows(source, data, needs, label) for source, label in zip(sources, _labels(sources))]
+    return ", ".join(name for name, _ in parts), [row for _, rows in parts for row in rows]
+
+
 @_without_collection()
 def read_splits(data: Data, needs: Needs, eval_limit: int) -> Splits:
-    def read(sources: list[Source]) -> tuple[str, list[Row]]:
-        parts = [read_rows(source, data, needs, label) for source, label in zip(sources, _labels(sources))]
-        return ", ".join(name for name, _ in parts), [row for _, rows in parts for row in rows]
-
     train = sources_of(data.train)
     mixed = len(train) > 1 and any(source.weight for source in train)
     weights = {label: source.weight or 1.0 for source, label in zip(train, _labels(train)) if mixed}
-    return Splits(read(train), read(sources_of(data.eval)) if data.eval and eval_limit else None, weights)
+    training = (
+        read_sources(train, data, needs)
+        if train
+        else ("the environment", [Row("the environment's task", "", None, {})])
+    )
+    splits = Splits(
+        training,
+        read_sources(sources_of(data.eval), data, needs) if data.eval and eval_limit else None,
+        needs.rules,
+        weights,
+    )
+    _tell_apart_by_system(splits.rows)
+    return splits
+
+
+def _tell_apart_by_system(rows: Sequence[Row]) -> None:
+    """A system message is a part of the question only where it tells far more rows apart than the rest does."""
+    systems = (x.prompt[0] for x in rows if isinstance(x.prompt, list) and x.prompt)
+    distinct_systems = len({message["content"] for message in systems if message["role"] in ("system", "developer")})
+    if distinct_systems > 1 and distinct_systems > 2 * len({row.question for row in rows}):
+        for row in rows:
+            row.by_system = True
 
 
 def _fair_shares(sizes: Sequence[int], total: int) -> list[int]:
@@ -158,60 +191,72 @@ def _fair_shares(sizes: Sequence[int], total: int) -> list[int]:
 
 @_without_collection()
 def build_dataset(splits: Splits, prompter: Prompter, eval_limit: int) -> Dataset:
-    source, rows = splits.train
-    train = _tokenise(source, rows, prompter)
-    if splits.eval:
-        source, rows = splits.eval
-        parts = [list(part) for _, part in itertools.groupby(rows, key=lambda row: row.source)]
-        shares = _fair_shares([len(part) for part in parts], eval_limit)
-        rows = [part[at] for part, share in zip(parts, shares) for at in sorted(shuffled(len(part))[:share])]
-        held_out = _tokenise(source, rows, prompter)
-        seen = frozenset(example.id for example in train)
-        if overlap := [example.row.where for example in held_out if example.id in seen]:
-            log.warning(
-                "%d of %d evaluation rows also occur in training (%s, first at %s), so they are not evaluated.%s",
-                *(len(overlap), len(held_out), source, overlap[0]),
-                " That leaves none: without data.eval, a fifth of the data is held out."
-                if len(overlap) == len(held_out)
-                else "",
-            )
-        return Dataset(train, held_out, seen, splits.weights)
-    if not eval_limit:
+    train = tokenise(*splits.train, prompter)
+    if not eval_limit and not splits.eval:
         return Dataset(train, [], weights=splits.weights)
-    # By prompt, so that no copy of a held-out question stays in training.
-    ids = [example.id for example in train]
-    distinct = dict(zip(ids, train))
+    questions = [example.question for example in train]
+    is_one_game = prompter.observes and len({*questions, *(row.question for row in splits.rows[len(train) :])}) == 1
+    if is_one_game and splits.rules.holds_out_by_question:
+        episodes = [dataclasses.replace(train[0].row, episode=number + 1) for number in range(eval_limit)]
+        return Dataset(train, [dataclasses.replace(train[0], row=row) for row in episodes], weights=splits.weights)
+    if splits.eval:
+        return _with_given_rows(splits, train, frozenset(questions), prompter, eval_limit)
+
+    # By question, so that no copy of a held-out one stays in training.
+    keys = questions if splits.rules.holds_out_by_question else [example.id for example in train]
+    distinct = dict(zip(keys, train))
     if len(distinct) < 2:
-        raise InputError(f"{source} has one distinct prompt, so none can be held out. Add rows, or set eval.limit=0.")
-    keys: dict[str, list[str]] = {}
+        raise InputError(
+            f"{splits.train[0]} has one distinct prompt, so none can be held out. Add rows, or set eval.limit=0."
+        )
+    of_source: dict[str, list[str]] = {}
     for key, example in distinct.items():
-        keys.setdefault(example.row.source, []).append(key)
-    fifths = [max(len(part) > 1, len(part) // 5) for part in keys.values()]
-    chosen = {
-        part[at]
-        for part, share in zip(keys.values(), _fair_shares(fifths, eval_limit))
-        for at in shuffled(len(part))[:share]
-    }
-    kept = [example for example, key in zip(train, ids) if key not in chosen]
-    return Dataset(kept, [example for key, example in distinct.items() if key in chosen], weights=splits.weights)
+        of_source.setdefault(example.row.source, []).append(key)
+    fifths = [max(len(part) > 1, len(part) // 5) for part in of_source.values()]
+    shares = zip(of_source.values(), _fair_shares(fifths, eval_limit))
+    chosen = {part[at] for part, share in shares for at in shuffled(len(part))[:share]}
+    kept = [example for example, key in zip(train, keys) if key not in chosen]
+    seen = frozenset(question for question, key in zip(questions, keys) if key not in chosen)
+    return Dataset(kept, [example for key, example in distinct.items() if key in chosen], seen, splits.weights)
+
+
+def _with_given_rows(
+    splits: Splits, train: list[Example], seen: frozenset[str], prompter: Prompter, eval_limit: int
+) -> Dataset:
+    assert splits.eval
+    source, rows = splits.eval
+    held_out = tokenise(source, pick_rows(rows, eval_limit), prompter)
+    if overlap := [example.row.where for example in held_out if example.is_in(seen)]:
+        none_left = " That leaves none: without data.eval, a fifth of the data is held out."
+        log.warning(
+            "%d of %d evaluation rows also occur in training (%s, first at %s), so they are not evaluated.%s",
+            *(len(overlap), len(held_out), source, overlap[0], none_left if len(overlap) == len(held_out) else ""),
+        )
+    return Dataset(train, held_out, seen, splits.weights)
+
+
+def pick_rows(rows: Sequence[Row], count: int) -> list[Row]:
+    """Returns up to `count` rows in their order, picked by a fixed seed and evenly from the sources."""
+    parts = [list(part) for _, part in itertools.groupby(rows, key=lambda row: row.source)]
+    shares = _fair_shares([len(part) for part in parts], count)
+    return [part[at] for part, share in zip(parts, shares) for at in sorted(shuffled(len(part))[:share])]
 
 
 def unseen_examples(splits: Splits, dataset: Dataset, prompter: Prompter, seen: Set[str], count: int) -> list[Example]:
-    """Returns up to `count` with ids outside `seen`: the dataset's own held-out rows first, then others from their
-    source.
-    """
-    found = [example for example in dataset.eval if example.id not in seen][:count]
+    """Returns up to `count` examples outside `seen`: the dataset's held-out rows, then others from their source."""
+    seen = {*seen, *(example.question for example in dataset.train if example.id in seen)}
+    found = [example for example in dataset.eval if not example.is_in(seen)][:count]
     if len(found) < count:
-        others = _tokenise(*splits.eval, prompter) if splits.eval else dataset.train
-        taken = {*seen, *(example.id for example in found)}
+        others = tokenise(*splits.eval, prompter) if splits.eval else dataset.train
+        taken = {*seen, *(example.question for example in found)}
         for example in (others[at] for at in shuffled(len(others))):
-            if len(found) < count and example.id not in taken:
+            if len(found) < count and not example.is_in(taken):
                 found.append(example)
-                taken.add(example.id)
+                taken.add(example.question)
     return found
 
 
-def _tokenise(source: str, rows: list[Row], prompter: Prompter) -> list[Example]:
+def tokenise(source: str, rows: list[Row], prompter: Prompter) -> list[Example]:
     examples: list[Example] = []
     problems: list[str] = []
     limit = prompter.data.max_prompt_tokens
@@ -228,9 +273,9 @@ def _tokenise(source: str, rows: list[Row], prompter: Prompter) -> list[Example]
                 problems.append(f"{where(row)}: {error}")
         return rendered
 
-    def tokenise(rendered: list[tuple[Row, str]]) -> None:
+    def encode(rendered: list[tuple[Row, str]]) -> None:
         for (row, text), tokens in zip(rendered, prompter.encode([text for _, text in rendered]) if rendered else ()):
-            if 0 < len(tokens) <= limit:
+            if len(tokens) <= limit and (tokens or prompter.observes):  # an environment may give the whole prompt
                 examples.append(Example(row, array("i", tokens), opened_thinking(text)))
             else:
                 problems.append(
@@ -239,11 +284,11 @@ def _tokenise(source: str, rows: list[Row], prompter: Prompter) -> list[Example]
                 )
 
     with ThreadPoolExecutor(1) as pool:  # the tokenizer works on one batch while Python renders the next
-        busy = pool.submit(tokenise, [])
+        busy = pool.submit(encode, [])
         for start in with_progress(range(0, len(rows), BATCH), f"Tokenising {source}", len(rows), BATCH):
             rendered = render(rows[start : start + BATCH])
             busy.result()
-            busy = pool.submit(tokenise, rendered)
+            busy = pool.submit(encode, rendered)
         busy.result()
     report(source, problems, prompter.data, len(examples))
     return examples

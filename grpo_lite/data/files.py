@@ -32,7 +32,7 @@ def is_saved_dataset(folder: Path) -> bool:
     return (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
 
 
-def files_of(path: Path, split: str | None) -> list[Path]:
+def files_of(path: Path, split: str | None, refuses_to_guess: bool) -> list[Path]:
     """Returns the files in a fixed order. If a folder's files are named after splits, only one split's are taken."""
     if path.is_file():
         return [path]
@@ -53,6 +53,13 @@ def files_of(path: Path, split: str | None) -> list[Path]:
     if not names:
         raise InputError(f"{path} is a folder with no data files in it. Name a file, or a folder of shards.")
     splits = {file: _SPLIT.findall(name)[-1:] for file, name in names.items()}
+    unnamed = [names[file] for file, found in splits.items() if not found]
+    if refuses_to_guess and not split and 0 < len(unnamed) < len(splits):
+        named = next(names[file] for file, found in splits.items() if found)
+        raise InputError(
+            f"In {path}, {named} is named after a split and {unnamed[0]} is not. To read all the files, name them as "
+            f"{path / '*'}{format_of(named)}. To read one split, set the source's `split`."
+        )
     if split or any(splits.values()):
         names = {file: name for file, name in names.items() if splits[file] == [split or "train"]}
         if not names:

@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from grpo_lite.base.errors import InputError
 from grpo_lite.base.text import as_text
 from grpo_lite.data.cells import BadRow, checked, structured
+from grpo_lite.data.workbooks import FormatUnknown
 
 # What spreadsheets leave in a cell. Each holds a number, which is not the answer.
 ERROR_VALUE = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)|Err:\d{3}")
@@ -37,6 +39,8 @@ class GoldReader:
         return (as_text(value), texts) if texts else (None, None)
 
     def _text(self, value: Any) -> str | None:
+        if isinstance(value, FormatUnknown):
+            raise BadRow(f"the sheet may show {value} rounded or as a percentage; save the .xls file as .xlsx")
         if isinstance(value, bytes):
             value = checked(value)
         if not (text := checked(as_text(value))) or text.isdecimal():
@@ -79,3 +83,14 @@ def decimal_mark(setting: str, delimiter: str | None, golds: Iterable[Any]) -> s
     if any(isinstance(gold, str) and "0," in gold[:5] and telling.match(gold) for gold in golds):
         return "seen"
     return "semicolons" if delimiter == ";" else "auto"
+
+
+def refuse_several_numbers(golds: tuple[str, ...], where: str) -> None:
+    """A list of texts holds spellings of one answer. A list of different numbers may be one answer, such as roots."""
+    if all(re.fullmatch(r"[-+−]?\d+([./]\d+)?", gold) for gold in golds):
+        values = {gold.rstrip("0").rstrip(".") if "." in gold else gold for gold in golds}
+        if len(values) > 1:
+            raise InputError(
+                f"{where}: the gold answer is a list of different numbers. Set data.list_answers to any, if one of "
+                "them is enough, or to whole, if the list is the answer."
+            )

@@ -1,5 +1,6 @@
 """JSON and JSON Lines, whichever of the two the file really holds."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -7,9 +8,13 @@ from typing import Any
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.base.progress import with_progress
-from grpo_lite.data.records import MAX_DEPTH, Records
+from grpo_lite.data.records import MAX_DEPTH, Records, require_few_rows
 
 _SPACE = re.compile(r"\s*")
+
+
+class _NotJson(InputError):
+    pass
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -26,7 +31,11 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_no_repeats, strict=False)
 
 
-def read_json(text: str, source: str, columns: Sequence[str] | None = None) -> Records:
+def read_json(text: str, source: str, columns: Sequence[str] | None, room: int) -> Records:
+    if text.count("{") + text.count("[") > room:  # objects may be nested, so it takes a count to be sure
+        require_few_rows(source, re.finditer(r"(?m)^[{\[]", text), room + 1)
+        with contextlib.suppress(_NotJson):  # reading will say where
+            require_few_rows(source, _by_value(text, source), room)
     records = Records(source)
     lines = text.split("\n")  # not splitlines: U+2028 may stand inside a string
     filled = [(number, line) for number, raw in enumerate(lines, 1) if (line := raw.strip().lstrip("\ufeff"))]
@@ -73,12 +82,12 @@ def _by_value(text: str, source: str) -> Iterator[tuple[str, Any]]:
         try:
             value, at = _DECODER.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{source}, line {getattr(error, 'lineno', line)}: {_cause(error)}.") from error
+            raise _NotJson(f"{source}, line {getattr(error, 'lineno', line)}: {_cause(error)}.") from error
         yield f"line {line}", value
         at = skip(at)
         at = skip(at + text.startswith(",", at))
     if in_array and text[at:].strip() != "]":
-        raise InputError(f"{source}: the array is cut off after line {line}, or other text follows it.")
+        raise _NotJson(f"{source}: the array is cut off after line {line}, or other text follows it.")
 
 
 def _unwrap(where: str, value: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from grpo_lite.base.errors import InputError
 from grpo_lite.base.text import as_text
 from grpo_lite.data.cells import BadRow, cell, checked, structured
 
@@ -76,29 +77,26 @@ NAMINGS: dict[Naming, str] = {
     _by_text: "an option's text",
     _from_1: "an option's number, counted from 1",
 }
+SETTINGS = {"letter": _by_label, "text": _by_text, "from_0": _from_0, "from_1": _from_1}
 
 
-def naming_of(questions: Sequence[tuple[Any, Options]], source: str, setting: str = "auto") -> Naming:
+def naming_of(questions: Sequence[tuple[Any, Options]], source: str, setting: str, refuses_to_guess: bool) -> Naming:
     """Finds the one way of naming options that fits most rows: "2" can be a number from 0 or from 1, or a text."""
     if setting != "auto":
-        return {"letter": _by_label, "text": _by_text, "from_0": _from_0, "from_1": _from_1}[setting]
+        return SETTINGS[setting]
     places = {naming: [naming(gold, options) for gold, options in questions] for naming in NAMINGS}
     naming = min(NAMINGS, key=lambda naming: places[naming].count(None))
-    fits_as_well = places[_by_text].count(None) == places[naming].count(None) < len(questions)
-    if fits_as_well and places[_by_text] != places[naming]:
-        log.warning(
-            "%s: each gold answer could be %s, or its text. It is read as the first. Set "
-            "data.choice_answers to say which.",
-            *(source, NAMINGS[naming]),
+    unread = places[naming].count(None)
+    rivals = [x for x in NAMINGS if places[x].count(None) == unread < len(questions) and places[x] != places[naming]]
+    if naming is _by_label:  # where the data numbers its options itself, no other counting is meant
+        rivals = [rival for rival in rivals if rival is _by_text]
+    if rivals and refuses_to_guess:
+        ways = [f"{name} ({NAMINGS[x]})" for name, x in SETTINGS.items() if x is naming or x in rivals]
+        raise InputError(
+            f"{source}: the gold answers can be read in several ways. Set data.choice_answers to {' or '.join(ways)}."
         )
     if len(questions) >= 10 and len(set(places[naming]) - {None}) == 1:
         log.warning("%s: the right option is always in the same place. Shuffle the options with data.map.", source)
-    if naming is _from_1 or (naming is _from_0 and len(questions) >= 20 and all(naming(*x) != 0 for x in questions)):
-        log.warning(
-            "%s: no gold answer is 0. Each is read as %s; check that, or set data.choice_answers.",
-            source,
-            NAMINGS[naming],
-        )
     return naming
 
 

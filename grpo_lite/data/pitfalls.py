@@ -1,11 +1,11 @@
-"""Signs that a task cannot be learned as it is given. Each is a warning that names its fix."""
+"""Signs that a task cannot be learned as it is given. Each names its fix, and the serious ones stop the run."""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from grpo_lite.base.errors import brief
+from grpo_lite.base.errors import InputError, brief
 from grpo_lite.base.text import as_text
 from grpo_lite.data.cells import cell, structured
 from grpo_lite.data.placeholders import placeholders
@@ -20,10 +20,19 @@ _CONTEXT = re.compile(
 )
 
 
+class Refusal(str):
+    """A finding with which the run would learn something else than was meant."""
+
+
+def require_learnable(findings: Sequence[str]) -> None:
+    if refusals := [finding for finding in findings if isinstance(finding, Refusal)]:
+        raise InputError("\n".join(refusals))
+
+
 def pitfalls(
     rows: Sequence[Row], prompter: Prompter, final_answer: Callable[[Row], Any] | None, as_text_gold: bool
 ) -> list[str]:
-    """Yields warnings about data that is valid but probably not what was meant.
+    """Returns findings about data that is valid but probably not what was meant.
 
     `final_answer` reads a row's gold as the deciding reward does; with `as_text_gold`, that compares mere text.
     """
@@ -32,20 +41,20 @@ def pitfalls(
         "\n".join(message["content"] for message in prompter.messages(row.prompt, row.templated)) for row in sample
     ]
     found = [
-        *_unused_columns(sample, prompts, prompter),
+        *_unused_columns(sample, prompts, prompter, final_answer is not None),
         *_placeholders(sample, prompts, prompter),
         *_control_tokens(sample, prompter),
     ]
     if final_answer:
         found += [
-            *_equal_prompts(rows, final_answer),
-            *_gold_in_prompt(sample, final_answer),
+            *_equal_prompts(rows, final_answer, prompter.data.hidden),
+            *_gold_in_prompt(sample, final_answer, prompter.data.last_reply),
             *_odd_golds(sample, final_answer, as_text_gold),
         ]
     return found
 
 
-def _equal_prompts(rows: Sequence[Row], final_answer: Callable[[Row], Any]) -> Iterator[str]:
+def _equal_prompts(rows: Sequence[Row], final_answer: Callable[[Row], Any], hidden: Sequence[str]) -> Iterator[str]:
     firsts: dict[str, Row] = {}
     pairs = ((firsts.setdefault(row.prompt_text, row), row) for row in rows)
     clashes = [
@@ -65,7 +74,11 @@ def _equal_prompts(rows: Sequence[Row], final_answer: Callable[[Row], Any]) -> I
             "If a part of the question is in another column "
             f"({brief(', '.join(dict.fromkeys(map(plain_name, differing))), 80)}), put it into data.template."
         )
-        yield (
+        unexplained = {*map(plain_name, differing)} - {*map(plain_name, hidden)}
+        is_serious = unexplained and 4 * len(clashes) > len(rows)
+        if is_serious:
+            fix += " Otherwise list those columns under data.hidden."
+        yield (Refusal if is_serious else str)(
             f"{len(clashes):,} rows have the same prompt as an earlier one and another gold "
             f"answer, first {a.where} and "
             f"{b.where}. No model can get both right. {fix if differing else 'Correct one, or give a list of answers.'}"
@@ -73,9 +86,9 @@ def _equal_prompts(rows: Sequence[Row], final_answer: Callable[[Row], Any]) -> I
 
 
 def _shows(prompt: str, value: Any) -> bool:
-    if isinstance(value, dict):
-        return any(_shows(prompt, inner) for inner in value.values())
-    text = as_text(value[0] if isinstance(value, list) and value else value)
+    if isinstance(value := structured(value), dict | list) and value:
+        return any(_shows(prompt, inner) for inner in (value.values() if isinstance(value, dict) else value[:1]))
+    text = as_text(value)
     return not text or text[-40:] in prompt or text[:40] in prompt
 
 
@@ -91,9 +104,11 @@ def _shows_options(prompt: str, values: Sequence[Any]) -> bool:
     )
 
 
-def _unused_columns(rows: Sequence[Row], prompts: Sequence[str], prompter: Prompter) -> Iterator[str]:
+def _unused_columns(rows: Sequence[Row], prompts: Sequence[str], prompter: Prompter, has_golds: bool) -> Iterator[str]:
+    """A reward of the user's, or an environment, may be what reads a column. Otherwise a part of the task is lost."""
+    finding = Refusal if has_golds and not (prompter.observes or prompter.tools) else str
     data, names = prompter.data, dict.fromkeys(plain_name(name) for row in rows[:50] for name in row.columns)
-    used = {plain_name(name) for name in (*placeholders(data.template or ""), data.answer or "answer")}
+    used = {plain_name(name) for name in (*placeholders(data.template or ""), data.answer or "answer", *data.hidden)}
 
     def unused(name: str) -> bool:
         filled = [
@@ -109,16 +124,22 @@ def _unused_columns(rows: Sequence[Row], prompts: Sequence[str], prompter: Promp
     hidden = (not _shows_options(prompt, [cell(row.columns, x) for x in options]) for row, prompt in zip(rows, prompts))
     if not data.choices and options and 2 * sum(hidden) > len(rows):
         setting = options[0] if len(options) == 1 else f"[{', '.join(options)}]"
-        yield f"The model never sees the options in {setting}. To show them, set data.choices={setting}."
+        yield finding(
+            f"The model never sees the options in {setting}. To show them, set data.choices={setting}. "
+            f"If that is meant, set data.hidden=[{', '.join(options)}]."
+        )
     for name in filter(unused, filter(_CONTEXT.fullmatch, names)):
         if all(isinstance(x.prompt, str) and x.prompt[:40] in as_text(x.columns.get(name)) for x in rows[:50]):
             continue  # it is made from the question, as Alpaca's `text` is, which holds the reply too
-        yield (
+        yield finding(
             f"The column '{name}' looks like a part of the question, and the model never sees it. "
-            f"To show it, set data.template to '{{{name}}} {{prompt}}'."
+            f"To show it, set data.template to '{{{name}}} {{prompt}}'. If that is meant, set data.hidden=[{name}]."
         )
     for name in filter(unused, {"system", "system_prompt"} & names.keys()) if not data.system_column else ():
-        yield f"The column '{name}' is not used. To make it each row's system prompt, set data.system_column={name}."
+        yield finding(
+            f"The column '{name}' is not used. To make it each row's system prompt, set data.system_column={name}. "
+            f"If that is meant, set data.hidden=[{name}]."
+        )
 
 
 def _placeholders(rows: Sequence[Row], prompts: Sequence[str], prompter: Prompter) -> Iterator[str]:
@@ -145,23 +166,23 @@ def _control_tokens(rows: Sequence[Row], prompter: Prompter) -> Iterator[str]:
     )
     if hit := next(((row, match) for row, text in texts if (match := pattern.search(text))), None):
         row, match = hit
-        fix = "Remove it with data.map, unless that is meant."
-        if not match.string[: match.start()].strip():
-            fix = "The prompt seems to be in a chat template already, and would be in it twice: set data.chat=false."
-        yield f"The prompt of {row.where} holds {match[0]}, which the model reads as a control token. {fix}"
+        found = f"The prompt of {row.where} holds {match[0]}, which the model reads as a control token."
+        if match.string[: match.start()].strip():
+            yield f"{found} Remove it with data.map, unless that is meant."
+        else:
+            yield Refusal(f"{found} It is in a chat template already, and would be in it twice: set data.chat=false.")
 
 
-def _gold_in_prompt(rows: Sequence[Row], final_answer: Callable[[Row], Any]) -> Iterator[str]:
+def _gold_in_prompt(rows: Sequence[Row], final_answer: Callable[[Row], Any], last_reply: str) -> Iterator[str]:
     def holds_gold(text: str, row: Row) -> bool:
         gold = str(final_answer(row) or "")
         return bool(gold) and gold in text and bool(re.search(rf"(?<![\w.]){re.escape(gold)}(?!\w|\.\d)", text))
 
     begun = [row for row in rows if isinstance(row.prompt, list) and row.prompt[-1]["role"] == "assistant"]
     if 2 * sum(holds_gold(row.prompt[-1]["content"], row) for row in begun) > len(begun):  # type: ignore[index]
-        yield (
-            f"The prompt of {begun[0].where} ends with the assistant's reply, which holds the "
-            "gold answer, and the model "
-            "would only continue it. Set data.last_reply=drop."
+        yield (Refusal if last_reply == "auto" else str)(
+            f"The prompt of {begun[0].where} ends with the assistant's reply, which holds the gold answer, and the "
+            "model would only continue it. Set data.last_reply=drop; or continue, if that is meant."
         )
         return
 
@@ -187,12 +208,4 @@ def _odd_golds(rows: Sequence[Row], final_answer: Callable[[Row], Any], as_text_
         yield (
             "The gold answers look like whole worked solutions, and exact_match wants them word for word. Set "
             "data.answer to a column with the final answer, or use numeric_answer or math_answer."
-        )
-    numbers = (
-        row for row in rows if row.golds and len(row.golds) > 1 and all(re.fullmatch(r"-?\d+", x) for x in row.golds)
-    )
-    if row := next(numbers, None):
-        yield (
-            f"The gold answer of {row.where} is a list of numbers, and any one of them counts as right. "
-            "If the whole list is the answer, set data.list_answers=whole."
         )

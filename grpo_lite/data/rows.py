@@ -14,15 +14,17 @@ from grpo_lite.base.progress import with_progress
 from grpo_lite.base.text import as_text
 from grpo_lite.data.cells import BadRow, cell, checked
 from grpo_lite.data.columns import Columns, find_columns
-from grpo_lite.data.golds import GoldReader, decimal_mark
+from grpo_lite.data.golds import GoldReader, decimal_mark, refuse_several_numbers
 from grpo_lite.data.mapping import apply_map
 from grpo_lite.data.messages import Messages as Messages
 from grpo_lite.data.messages import template_variables
 from grpo_lite.data.options import Options, gold_letter, naming_of, read_options
 from grpo_lite.data.placeholders import fill
+from grpo_lite.data.questions import question_of
 from grpo_lite.data.records import Records, plain_name
 from grpo_lite.data.rules import ReadingRules
 from grpo_lite.data.sources import read_source
+from grpo_lite.data.totals import total_rows
 from grpo_lite.recipe.schema import Data, Source
 
 log = logging.getLogger(__name__)
@@ -39,6 +41,8 @@ class Row:
     templated: bool = False  # `data.template` takes columns, and has been applied
     source: str = ""
     by_columns: bool = False  # its task is in its columns, which an environment reads, and not in its prompt
+    by_system: bool = False  # its task is in its system message, such as a passage to summarise
+    episode: int = 0  # numbers the seeded episodes of a game that has only this row
 
     @property
     def prompt_text(self) -> str:
@@ -47,15 +51,19 @@ class Row:
     @property
     def task(self) -> str:
         """What makes it another task than other rows, beside its prompt."""
-        return (
-            repr(sorted((plain_name(name), as_text(x)) for name, x in self.columns.items())) if self.by_columns else ""
-        )
+        columns = sorted((plain_name(name), as_text(x)) for name, x in self.columns.items()) if self.by_columns else ""
+        return f"{columns}" + (f" episode {self.episode}" if self.episode else "")
 
     @property
     def id(self) -> str:
-        """The same for every copy of a question, whatever its case, spacing, answer or place in a file."""
+        """Names the row in stored runs, whatever its case, spacing, answer or place in a file."""
         text = " ".join(self.prompt_text.casefold().split()) + self.task
         return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+    @property
+    def question(self) -> str:
+        """A hash that is the same for all rows that ask the same, however they spell it."""
+        return question_of(self.prompt, self.by_system, self.task)
 
 
 @dataclass(frozen=True)
@@ -69,10 +77,17 @@ class Needs:
     rules: ReadingRules = field(default_factory=ReadingRules)
     objects: bool = False  # a gold answer may be one
     gold_may_lack: bool = False  # even if the recipe names its column
+    prompt_may_lack: bool = False  # since an environment's reset may give it
 
 
 def read_rows(source: Source, data: Data, needs: Needs, label: str = "") -> tuple[str, list[Row]]:
     """Returns the source's name, and its rows."""
+    with contextlib.suppress(MemoryError):  # the error is raised below, once the rows have been freed
+        return _read_rows(source, data, needs, label)
+    raise InputError(f"{source.path or source.hub or 'The data'} does not fit in memory. Use a part of it.")
+
+
+def _read_rows(source: Source, data: Data, needs: Needs, label: str) -> tuple[str, list[Row]]:
     records = read_source(source, data, needs.rules)
     if data.map:
         apply_map(records, data.map)
@@ -89,15 +104,24 @@ def read_rows(source: Source, data: Data, needs: Needs, label: str = "") -> tupl
         except BadRow as error:
             if any(value not in (None, "") for value in stored.values()):  # or it is just a blank row
                 records.problems.append(f"{where}: {error}")
+    if needs.rules.refuses_to_guess and (totals := total_rows([(row.prompt, row.answer) for row in rows])):
+        records.problems += [f"{rows[at].where}: '{rows[at].prompt}' is a total, not a question" for at in totals]
+        rows = [row for at, row in enumerate(rows) if at not in totals]
     report(records.source, records.problems, data, len(rows))
     return records.source, rows
 
 
 class _RowReader:
     def __init__(self, records: Records, source: Source, data: Data, needs: Needs) -> None:
-        self.data, self.needs, self.delimiter = data, needs, records.delimiter
+        self.data, self.needs, self.delimiter, self.source = data, needs, records.delimiter, records.source
         self.found: Columns = find_columns(
-            records, source, data, needs.columns, needs.rules.reads_other_columns, needs.gold_may_lack
+            records,
+            source,
+            data,
+            needs.columns,
+            needs.rules.reads_other_columns,
+            needs.gold_may_lack,
+            needs.prompt_may_lack,
         )
         self.all_plain = all(name == plain for name, plain in self.found.names.items()) and not self.found.aliases
         self.has_variables = (
@@ -113,7 +137,7 @@ class _RowReader:
             for columns in (self._columns(row) for _, row in records.rows[:: 1 + len(records.rows) // 20_000]):
                 with contextlib.suppress(BadRow):
                     questions.append((self._gold_cell(columns), read_options(columns, data.choices)))
-            self.naming = naming_of(questions, records.source, data.choice_answers)
+            self.naming = naming_of(questions, records.source, data.choice_answers, needs.rules.refuses_to_guess)
 
     def _columns(self, stored: dict[str, Any]) -> dict[str, Any]:
         if self.all_plain:
@@ -136,7 +160,7 @@ class _RowReader:
             if found.drops_reply and isinstance(row.prompt, list) and row.prompt[-1]["role"] == "assistant":
                 reply = row.prompt.pop()["content"]
                 gold = gold if found.answer else reply
-            if not row.prompt:
+            if not row.prompt and not self.needs.prompt_may_lack:
                 raise BadRow(f"no prompt in column '{found.prompt}'")
 
         options = read_options(columns, self.data.choices) if self.data.choices else None
@@ -149,6 +173,8 @@ class _RowReader:
             raise BadRow(f"the answer is an object; name a part of it, as in data.answer={found.answer}.{key}")
         else:
             row.answer, row.golds = self.golds.read(gold)
+            if row.golds and self.needs_answer and self.needs.rules.refuses_to_guess and not self.data.list_answers:
+                refuse_several_numbers(row.golds, f"{self.source}, {where}")
         if row.answer is None and self.needs_answer:
             raise BadRow(
                 f"no answer in column '{found.answer}'"

@@ -2,14 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from grpo_lite.base.text import decode_data
 from grpo_lite.data import messages
 from grpo_lite.data.tables import tidy
 
 
 @dataclass(frozen=True)
 class ReadingRules:
+    decode: Callable[[bytes, Path, str | None], str] = decode_data
+    refuses_to_guess: bool = True  # which shards, which sheet, what a gold answer means, whether a row is a total
+    numbers_as_shown: bool = True  # in a spreadsheet: 25%, and not 0.25
+    holds_out_by_question: bool = True  # otherwise by `Row.id`, which tells more spellings apart
     read_prompt: Callable[[Any], str | messages.Messages] = messages.read_prompt
     # In place of `GoldReader`. It gets the cell, whether it is a number, `data.decimal` and the file's delimiter.
     read_gold: Callable[[Any, bool, str, str | None], str | None] | None = None

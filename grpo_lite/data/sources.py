@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from grpo_lite.base.errors import InputError, brief, hub_hint, suggest
-from grpo_lite.base.text import decode
 from grpo_lite.data import files
 from grpo_lite.data.columns import PROMPT_NAMES
 from grpo_lite.data.csv_files import read_csv
@@ -31,10 +30,10 @@ def read_source(source: Source, data: Data, rules: ReadingRules) -> Records:
     path = Path(str(source.path))
     if files.is_saved_dataset(path):
         return _from_dataset(str(path), _from_folder(path, source.split), rules)
-    found, whole, size = files.files_of(path, source.split), Records(str(path)), 0
+    found, whole, size = files.files_of(path, source.split, rules.refuses_to_guess), Records(str(path)), 0
     for file in found:
         raw, kind = files.read_bytes(file, MAX_BYTES)
-        part = _from_file(raw, kind, file, source, data, rules)
+        part = _from_file(raw, kind, file, source, data, rules, MAX_ROWS - len(whole.rows))
         prefix, size = "" if found == [path] else f"{file.name}, ", size + len(raw)
         whole.rows += [(prefix + where, row) for where, row in part.rows] if prefix else part.rows
         whole.problems += [prefix + problem for problem in part.problems]
@@ -52,24 +51,29 @@ def _from_table(source: Source) -> Records:
     except OSError as error:
         raise InputError(f"The run's copy of its data is missing: {error.filename}. Give the data again.") from error
     if source.rows.endswith(".parquet"):
-        return _from_parquet(raw, name, ReadingRules())
+        return _from_parquet(raw, name, ReadingRules(), MAX_ROWS)
     return _numbered(str(name), map(json.loads, raw.splitlines()))
 
 
-def _from_file(raw: bytes, kind: str, path: Path, source: Source, data: Data, rules: ReadingRules) -> Records:
+def _from_file(
+    raw: bytes, kind: str, path: Path, source: Source, data: Data, rules: ReadingRules, room: int
+) -> Records:
+    """`room` is how many more rows the source may have."""
     asked = source.prompt or data.prompt
     usual = rules.header_names or (*PROMPT_NAMES, *placeholders(data.template or ""))
-    layout = HeaderSpec(
+    header_spec = HeaderSpec(
         [plain_name(name) for name in ([asked, asked.partition(".")[0]] if asked else usual)], data.columns
     )
     if kind == ".parquet":
-        return _from_parquet(raw, path, rules)
+        return _from_parquet(raw, path, rules, room)
     if kind in files.JSON:
-        return read_json(decode(raw, path, data.encoding), str(path), data.columns)
+        return read_json(rules.decode(raw, path, data.encoding), str(path), data.columns, room)
     if kind in files.DELIMITED:
-        return read_csv(decode(raw, path, data.encoding), str(path), layout, data.delimiter, rules.tidy_cell)
+        return read_csv(
+            rules.decode(raw, path, data.encoding), str(path), header_spec, data.delimiter, rules.tidy_cell, room
+        )
     if kind in files.SHEETS:
-        return read_sheet(raw, str(path), source.sheet, layout)
+        return read_sheet(raw, str(path), source.sheet, header_spec, rules)
     fix = (
         "Save the sheet as .xlsx." if kind == ".numbers" else "Use .jsonl, .json, .csv, .tsv, .xlsx, .ods or .parquet."
     )
@@ -98,14 +102,14 @@ def _to_rows(table: Any, rules: ReadingRules) -> list[dict[str, Any]]:
     return table.to_pylist()
 
 
-def _from_parquet(raw: bytes, path: Path, rules: ReadingRules) -> Records:
+def _from_parquet(raw: bytes, path: Path, rules: ReadingRules, room: int) -> Records:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw)) as file:
             groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
-            _check_size(path, file.metadata.num_rows, sum(group.total_byte_size for group in groups))
+            _check_size(path, MAX_ROWS - room + file.metadata.num_rows, sum(group.total_byte_size for group in groups))
             rows, size = [], 0
             for batch in file.iter_batches(batch_size=256):  # repeated values are stored once, so count again
                 size += batch.nbytes

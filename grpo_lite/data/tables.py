@@ -40,7 +40,7 @@ def add_rows(
     header_line: int,
     header: list[str],
     rows: Iterable[tuple[int, list[Any]]],
-    layout: HeaderSpec,
+    header_spec: HeaderSpec,
 ) -> None:
     names = [plain_name(name) for name in header]
     if repeated := next((name for name in names if name and names.count(name) > 1), None):
@@ -48,7 +48,7 @@ def add_rows(
     width = max((at + 1 for at, name in enumerate(header) if name), default=0)
     for line, cells in rows:
         if records.delimiter and any(cells[width:]):
-            whose = "data.columns'" if layout.columns else "the header's"
+            whose = "data.columns'" if header_spec.columns else "the header's"
             records.problems.append(
                 f"line {line}: more cells than {whose} {width}; put quotes around text that holds {records.delimiter!r}"
             )

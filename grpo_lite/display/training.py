@@ -1,7 +1,6 @@
 """Training as it happens, in plain lines. A terminal and a notebook build on this."""
 
 import datetime
-import json
 import statistics
 import threading
 import time
@@ -12,6 +11,7 @@ from grpo_lite.base.choices import GB
 from grpo_lite.base.errors import brief
 from grpo_lite.base.hardware import Hardware
 from grpo_lite.base.progress import Progress
+from grpo_lite.base.redaction import redact
 from grpo_lite.display.output import err, say
 from grpo_lite.display.views import show_plan
 from grpo_lite.planner.plan import Plan
@@ -19,6 +19,7 @@ from grpo_lite.report.verdict import in_words, number, verdict
 from grpo_lite.report.warning_signs import WINDOW, History, mean, useful_share
 from grpo_lite.rollout.trajectory import SamplingParams
 from grpo_lite.run import results
+from grpo_lite.run.folder import EVALUATIONS, RunFolder
 from grpo_lite.training.watcher import Watcher
 
 QUIET_SECONDS = 15  # after which a line says how far a phase is
@@ -113,8 +114,8 @@ class Display(Watcher):
             "KL": f"{_kl(now)}   entropy {now['entropy']:.2f}   gradient norm {now['grad_norm']:.2f}",
             **({"episodes": _episodes(now)} if "episodes/turns" in now else {}),
             "memory": self._memory(now),
-            "prompt": brief(prompt if isinstance(prompt, str) else prompt[-1]["content"], 150),
-            "completion": f"{brief(sample['completion'], 300)}  (reward {sample['reward']:.2f})",
+            "prompt": brief(redact(prompt if isinstance(prompt, str) else prompt[-1]["content"]), 150),
+            "completion": f"{brief(redact(sample['completion']), 300)}  (reward {sample['reward']:.2f})",
         }
 
     def evaluated(self, evaluation: dict[str, Any], what: str | None = None) -> None:
@@ -122,6 +123,7 @@ class Display(Watcher):
         if len(evaluation["rewards"]) == 1 or results.has_accuracy(evaluation):
             means = {name: value for name, value in means.items() if not name.startswith("rewards/")}
         scores = [f"{in_words(name.removeprefix('rewards/'))} {number(value)}" for name, value in means.items()]
+        scores += [f"{name} {number(results.mean_of(x['scores']))}" for name, x in evaluation["also"].items()]
         if unscored := results.unscored(evaluation):
             scores.append(f"{unscored} rows not scored")
         what = what or f"step {evaluation['step']}"
@@ -131,6 +133,6 @@ class Display(Watcher):
         self.stop()
         phases = {"SFT: ": folder / "sft", "GRPO: ": folder} if (folder / "sft").is_dir() else {"": folder}
         for label, phase in phases.items():
-            if (result := phase / "eval.json").exists():
-                say(label + verdict(json.loads(result.read_bytes())), "bold", self.results)
+            if result := results.comparison(RunFolder(phase).read(EVALUATIONS)):
+                say(label + verdict(result), "bold", self.results)
         say(f"Adapter: {folder / 'adapter'}\nReport:  {folder / 'report.html'}", console=self.results)

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from grpo_lite.base.choices import GB
 from grpo_lite.display.output import out, say, table
-from grpo_lite.report.verdict import BEST_CAVEAT, in_words, number, score_table, verdict
+from grpo_lite.report.verdict import STAGES, in_words, number, stage_table, verdict
 
 if TYPE_CHECKING:
     from grpo_lite.base.hardware import Hardware
@@ -50,16 +50,18 @@ def show_plan(plan: "Plan", hardware: "Hardware", console: Console) -> None:
     say("\n".join(lines), console=console)
 
 
-def show_scores(scores: dict[str, Any], picked_best: bool) -> None:
+def show_scores(scores: dict[str, Any]) -> None:
     title = f"{scores['rows']} held-out rows"
     if scores["unscored"]:
         title = f"{scores['rows'] - scores['unscored']} of {title}"
     if "after" in scores:
-        out.print(table([title, "before", "after"], score_table(scores)))
-        say(f"{verdict(scores)} {BEST_CAVEAT}" if picked_best else verdict(scores), console=out)
+        heads, rows = stage_table(scores)
+        out.print(table([title, *heads], rows))
+        say(verdict(scores), console=out)
         return
     rows = [[in_words(name), number(scores[name])] for name in scores["measures"]]
     rows += [[f"reward {label}", number(value)] for label, value in scores["rewards"].items()]
-    out.print(table([title, "score"], rows))
+    rows += [[f"also: {name}", number(value)] for name, value in scores["also"].items()]
+    out.print(table([title, STAGES[scores["model"]][1]], rows))
     if scores["unscored"]:
         say(f"{scores['unscored']} of them could not be scored, and are left out.", console=out)

@@ -107,7 +107,7 @@ def _trials(
             None,
             on_model(gradient_problem, PROBE, UpdatePlan(0, 4, 2, True, mlp_chunk=16)),
         ),
-        "dense decoding weights against the trainer": (None, on_model(operations.decoding_weights_problem, GB // 256)),
+        "dequantised weights against the trainer": (None, on_model(operations.decoding_weights_problem, GB // 256)),
         "a cache that runs dry against the trainer": (None, on_model(_rollouts, False)),
         "CUDA graphs against the eager step": (
             None if hardware.graphs else "they need a CUDA device, and runtime.cuda_graphs",

@@ -45,12 +45,12 @@ class Episode:
         """The model's last reply."""
         return next((x["content"] for x in reversed(self.messages) if x["role"] == "assistant"), "")
 
-    def reset(self, row: dict[str, object]) -> str:
+    def reset(self, row: dict[str, object], seed: str) -> str:
         """Resets the environment, and returns the text that it adds to the prompt."""
         try:
-            text = self.tool_worker.ask("reset", episode=self.number, row=row)
+            text = self.tool_worker.ask("reset", episode=self.number, row=row, seed=seed)
         except (TimeoutError, WorkerError):  # once more, since a second failure stops the run
-            text = self.tool_worker.ask("reset", episode=self.number, row=row)
+            text = self.tool_worker.ask("reset", episode=self.number, row=row, seed=seed)
         self.life = self.tool_worker.life
         return text
 

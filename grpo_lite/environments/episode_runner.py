@@ -41,21 +41,30 @@ class EpisodeRunner:
 
     @contextlib.contextmanager
     def begin(
-        self, examples: Sequence[Example], seeds: Sequence[tuple[int, ...]], size: int
+        self,
+        examples: Sequence[Example],
+        seeds: Sequence[tuple[int, ...]],
+        size: int,
+        max_new_tokens: int | None = None,
+        held_out: bool = False,
     ) -> Iterator["EpisodeBatch"]:
-        """Starts `size` episodes for each example. Their environments are closed afterwards, whatever happens."""
-        play = EpisodeBatch(self, seeds)
+        """Starts `size` episodes for each example. Their environments are closed afterwards, whatever happens.
+
+        A `held_out` environment is seeded by its row alone, so that every model of every run meets the same episode.
+        """
+        batch = EpisodeBatch(self, seeds, max_new_tokens or self.settings.max_new_tokens)
         try:
-            play.reset(examples, size)
-            yield play
+            batch.reset(examples, size, [x.id for x in examples] if held_out else list(map(str, seeds)))
+            yield batch
         finally:
-            play.close()
+            batch.close()
 
 
 class EpisodeBatch:
     """The driver for episodes. After running out of memory, each episode goes on from its last whole turn."""
 
-    def __init__(self, runner: EpisodeRunner, seeds: Sequence[tuple[int, ...]]) -> None:
+    def __init__(self, runner: EpisodeRunner, seeds: Sequence[tuple[int, ...]], cap: int) -> None:
+        self.cap = cap
         self.runner, self.seeds, self.settings = runner, seeds, runner.settings
         self.prompter: Prompter = runner.chat_format.prompter
         self.prompts: list[Tokens] = []
@@ -66,7 +75,7 @@ class EpisodeBatch:
     def _all(self) -> list[Episode]:
         return [episode for group in self.episodes for episode in group]
 
-    def reset(self, examples: Sequence[Example], size: int) -> None:
+    def reset(self, examples: Sequence[Example], size: int, environment_seeds: Sequence[str]) -> None:
         workers, environment = self.runner.workers, self.settings.environment is not None
         workers.make_ready()
         reward = 0.0 if self.runner.description.steps else None  # a game may be cut off before its first step
@@ -82,11 +91,11 @@ class EpisodeBatch:
             )
         self.resets = [
             [
-                episode.tool_worker.submit(episode.reset, x.row.columns | {"prompt": x.row.prompt})
-                for episode in group
+                episode.tool_worker.submit(episode.reset, x.row.columns | {"prompt": x.row.prompt}, f"{seed} {member}")
+                for member, episode in enumerate(group)
                 if environment
             ]
-            for x, group in zip(examples, self.episodes)
+            for x, group, seed in zip(examples, self.episodes, environment_seeds)
         ]
         for example, group, futures in zip(examples, self.episodes, self.resets):
             try:
@@ -107,6 +116,10 @@ class EpisodeBatch:
                 episode.added_to_prompt = text
 
     def _prompt(self, example: Example, added: str) -> tuple[Tokens, str]:
+        if not added and not example.row.prompt and not self.prompter.data.system:
+            raise InputError(
+                "The model would get no prompt. Let the environment's reset return the task, or give it in data.train."
+            )
         if not added:
             return example.tokens, example.opening
         text = self.prompter.render_row(with_text_added(example.row, added))
@@ -124,9 +137,8 @@ class EpisodeBatch:
         for episode in self._all():
             if episode.pending:
                 self._observe(episode)
-        cap = self.settings.max_new_tokens
         starts = [
-            tuple(Continuation(member, x.trajectory, x.head + cap) for member, x in enumerate(group) if not x.done)
+            tuple(Continuation(member, x.trajectory, x.head + self.cap) for member, x in enumerate(group) if not x.done)
             for group in self.episodes
         ]
         return [
@@ -191,7 +203,7 @@ class EpisodeBatch:
             episode.counts["episodes/max_turns"] = 1
         elif messages:
             tokens = self.runner.chat_format.observation_tokens(messages, so_far.tokens[-1], episode.variables)
-            if len(so_far.tokens) - episode.head + len(tokens) < self.settings.max_new_tokens:
+            if len(so_far.tokens) - episode.head + len(tokens) < self.cap:
                 episode.messages += messages
                 episode.opening = opened_thinking(self.prompter.decode(tokens[-8:]))
                 episode.trajectory = Trajectory(

@@ -11,6 +11,7 @@ from typing import Any
 
 from grpo_lite.base.functions import Pickled
 from grpo_lite.base.worker import Finish, Snapshot, load
+from grpo_lite.environments.randomness import Randomness
 from grpo_lite.environments.text_environment import TextEnvironment
 from grpo_lite.sandbox.tool import python
 
@@ -27,6 +28,7 @@ class Targets:
 class _Live:
     environment: Any
     tools: dict[str, Callable[..., Any]]
+    randomness: Randomness
 
 
 class ToolProcess:
@@ -68,15 +70,17 @@ class ToolProcess:
             if environment is not None:
                 self._release(environment)
 
-    def reset(self, episode: int, row: dict[str, Any]) -> str:
+    def reset(self, episode: int, row: dict[str, Any], seed: str) -> str:
         assert self.factory
         self.end(episode, scored=False, snapshot=False)  # if this is its second try
-        environment = self.idle.pop(0) if self.idle else self.factory()
-        self.live[episode] = _Live(environment, self._tools_with(environment))
+        with Randomness(f"{seed} made"):  # apart from the reset's, since an idle environment is not made again
+            environment = self.idle.pop(0) if self.idle else self.factory()
+        self.live[episode] = live = _Live(environment, self._tools_with(environment), Randomness(seed))
         parameters = inspect.signature(environment.reset).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             row = {name: value for name, value in row.items() if name in parameters}
-        text = _joined(self.finish(environment.reset(**row)))
+        with live.randomness:
+            text = _joined(self.finish(environment.reset(**row)))
         if not isinstance(text, str | None):
             raise TypeError(f"reset should return text or None, not a {type(text).__name__}")
         return text or ""
@@ -87,13 +91,15 @@ class ToolProcess:
         try:
             if name not in tools:
                 raise ValueError(f"Tool {name} not found.")
-            result = self.finish(tools[name](**arguments))
+            with self.live[episode].randomness if self.factory else contextlib.nullcontext():
+                result = self.finish(tools[name](**arguments))
         except (Exception, SystemExit) as error:
             return str({"error": str(error)}), True
         return str(_joined(result)), False
 
     def step(self, episode: int, text: str) -> tuple[str, float, bool]:
-        result = self.finish(self.live[episode].environment.step(text))
+        with self.live[episode].randomness:
+            result = self.finish(self.live[episode].environment.step(text))
         if not isinstance(result, tuple | list) or len(result) != 3 or not isinstance(result[0], str | None):
             raise TypeError(f"step should return (observation, reward, done), not {result!r:.60}")
         return result[0] or "", _number(result[1], "step"), bool(result[2])

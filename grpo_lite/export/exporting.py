@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from grpo_lite.base.errors import InputError, suggest
+from grpo_lite.base.redaction import without_logins
 from grpo_lite.base.wording import option
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.export import gguf_files, llama_cpp, loopback, verification
@@ -19,15 +20,15 @@ from grpo_lite.export.gguf_architectures import architecture_of
 from grpo_lite.export.gguf_vocabulary import Vocabulary
 from grpo_lite.export.merging import Merge, pick_merged_dtype, write_merged
 from grpo_lite.export.model_card import base_reference, write_model_card
-from grpo_lite.export.prompting import modelfile, write_tokenizer
+from grpo_lite.export.prompting import fits_a_modelfile, modelfile, write_tokenizer
 from grpo_lite.inference.saved_policy import SavedPolicy
 from grpo_lite.model import adapter_files
 from grpo_lite.model.files import read_model
 from grpo_lite.model.source import find_linears, skeleton
 from grpo_lite.model.wrappers import checkpoint_class, renamed
+from grpo_lite.planner.for_recipe import evaluation_cap
 from grpo_lite.recipe import Recipe
 from grpo_lite.recipe.keys import all_keys
-from grpo_lite.recipe.sharing import without_logins
 from grpo_lite.run import provenance
 from grpo_lite.run.files import digest, to_json
 from grpo_lite.run.folder import MANIFEST, RunFolder
@@ -110,7 +111,7 @@ def _require_same_policy(recipe: Recipe, recorded: Recipe) -> None:
         )
 
 
-def export_policy(saved: SavedPolicy, out: Path, options: ExportOptions, picked_best: bool = False) -> list[str]:
+def export_policy(saved: SavedPolicy, out: Path, options: ExportOptions) -> list[str]:
     """Returns the lines to show the user."""
     kind, dtype, quantize, force = options.format, options.dtype, options.quantize, options.force
     original_base = options.base == "original"
@@ -151,11 +152,12 @@ def export_policy(saved: SavedPolicy, out: Path, options: ExportOptions, picked_
             "tools": prompter.tools,
             "has_lora": (scratch / "lora.gguf").exists(),
             "gguf_file": f"model-{quantize or 'q8_0'}.gguf",
-            "context": _context(recipe),
+            "context": _context(recipe, config),
+            "max_new_tokens": evaluation_cap(recipe, config),
             "stop_texts": prompter.stop_texts,
             "int8_head": kind == "adapter" and recipe.model.head == "int8",
         }
-        write_model_card(scratch / "README.md", folder, recipe, kind, saved.step, base, picked_best, **details)
+        write_model_card(scratch / "README.md", folder, recipe, kind, saved.step, base, saved.picked, **details)
         manifest = {
             "format": kind,
             "step": saved.step,
@@ -198,8 +200,8 @@ def _merged(folder: Path, job: _Job) -> list[str]:
     return [job.expected.judge("The merged model in stock transformers", logprobs, rounding)]
 
 
-def _context(recipe: Recipe) -> int:
-    return max(2048, recipe.data.max_prompt_tokens + recipe.rollout.max_new_tokens)
+def _context(recipe: Recipe, config: Any) -> int:
+    return max(2048, recipe.data.max_prompt_tokens + evaluation_cap(recipe, config))
 
 
 def _gguf(folder: Path, job: _Job) -> list[str]:
@@ -245,7 +247,13 @@ def _gguf(folder: Path, job: _Job) -> list[str]:
         if runs:
             check(smallest, None)
 
-    (folder / "Modelfile").write_bytes(modelfile(job.prompter, smallest.name, _context(job.recipe), min_p).encode())
+    (folder / "Modelfile").write_bytes(
+        modelfile(job.prompter, smallest.name, _context(job.recipe, job.config), min_p).encode()
+    )
+    if not all(map(fits_a_modelfile, job.prompter.stop_texts)):
+        checks.append(
+            "A Modelfile cannot hold a stop text with three quotes in a row. Send it to Ollama as options.stop."
+        )
     if architecture.name == "gemma4":
         checks.append("Use llama-server for Gemma 4: Ollama 0.24 puts its own template in place of the Modelfile's.")
     return checks

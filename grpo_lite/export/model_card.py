@@ -7,9 +7,10 @@ from typing import Any
 
 import jinja2
 
+from grpo_lite.base.redaction import redact
 from grpo_lite.recipe import Recipe, strict_yaml
-from grpo_lite.recipe.sharing import shareable, without_logins
-from grpo_lite.report.verdict import BEST_CAVEAT, verdict
+from grpo_lite.recipe.sharing import shareable
+from grpo_lite.report.verdict import verdict
 from grpo_lite.run import recipe_changes, results
 from grpo_lite.run.folder import EVALUATIONS, RunFolder
 
@@ -32,15 +33,13 @@ def _markdown(text: str) -> str:
 
 
 def write_model_card(
-    path: Path, run: RunFolder, recipe: Recipe, kind: str, step: int, base: str, picked_best: bool, **details: Any
+    path: Path, run: RunFolder, recipe: Recipe, kind: str, step: int, base: str, picked: bool, **details: Any
 ) -> None:
-    result, name, local = (
-        results.comparison(run.read(EVALUATIONS), step)
-        if step
-        else results.comparison(run.cold_start.read(EVALUATIONS)),
-        run.path.resolve().name,
-        os.path.isdir(recipe.model.name),
-    )
+    name, local = run.path.resolve().name, os.path.isdir(recipe.model.name)
+    stages = {
+        "SFT": results.comparison(run.cold_start.read(EVALUATIONS)),
+        "GRPO": results.comparison(run.read(EVALUATIONS), step, picked) if step else None,
+    }
     front_matter: dict[str, Any] = {"tags": ["grpo", "grpo-lite"], "pipeline_tag": "text-generation"}
     front_matter["library_name"] = {"adapter": "peft", "merged": "transformers", "gguf": "gguf"}[kind]
     if not local:
@@ -58,8 +57,8 @@ def write_model_card(
         base_title=Path(recipe.model.name).name if local else base,
         local=local,
         revision=recipe.model.revision,
-        max_new_tokens=recipe.rollout.max_new_tokens,
-        verdict=result and " ".join([verdict(result), *([BEST_CAVEAT] if picked_best else [])]),
+        verdicts=[f"{stage}: " * bool(recipe.sft) + verdict(x).replace("`", "") for stage, x in stages.items() if x],
+        is_evaluated=bool(stages["GRPO" if step else "SFT"]),
         changed_later=any(change["step"] >= step for change in run.info().get("changes", ())),
         changes=[recipe_changes.in_words(change) for change in run.info().get("changes", ())],
         recipe=settings,
@@ -68,4 +67,4 @@ def write_model_card(
         markdown=_markdown,
         **details,
     )
-    path.write_text(without_logins(text), encoding="utf-8")
+    path.write_text(redact(text), encoding="utf-8")

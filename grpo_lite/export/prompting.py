@@ -79,6 +79,11 @@ def write_tokenizer(folder: Path, prompter: Prompter, min_p: float = 0) -> None:
     )  # saving refuses min_p without do_sample
 
 
+def fits_a_modelfile(text: str) -> bool:
+    """A Modelfile has no escapes, so three quotes would end the text, and what follows would be read as commands."""
+    return '"""' not in text
+
+
 def modelfile(prompter: Prompter, model_file: str, context: int, min_p: float = 0) -> str:
     """Returns a Modelfile for Ollama.
 
@@ -107,8 +112,9 @@ def modelfile(prompter: Prompter, model_file: str, context: int, min_p: float = 
     if system and '"""' not in system and not system.endswith('"'):  # otherwise the template's default carries it
         lines.append(f'SYSTEM """{system}"""')
     for stop in (*(prompter.tokenizer.decode([token]) for token in prompter.stop_ids), *prompter.stop_texts):
-        quote = '"""' if '"' in stop or "\n" in stop else '"'
-        lines.append(f"PARAMETER stop {quote}{stop}{quote}")
+        quote = '"""' if re.search('["\r\n]', stop) else '"'
+        if fits_a_modelfile(stop):
+            lines.append(f"PARAMETER stop {quote}{stop}{quote}")
     if min_p:
         lines.append(f"PARAMETER min_p {min_p:g}")
     # As in held-out evaluation. Ollama's defaults would sample, and penalise the repeats that arithmetic needs.

@@ -4,7 +4,7 @@ Everything here computes in fp32 on the CPU, so that a gap belongs to the export
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -64,6 +64,8 @@ class Expected:
         line = f"{label}: log-prob gap to the trained policy {gap:.4f}; the adapter's own effect is {effect:.4f}."
         if reported.float().mean() < 0.25:
             raise RunError(f"{label} gave no usable log-probs, so nothing was written.")
+        if not effect and rounding is not None and gap <= rounding:
+            return f"{line} This is the base model, and the export matches it."
         if gap < effect * (KEPT_IF_LOSSY if rounding is None else KEPT):
             return f"{line} The export matches the trained model."
         if rounding is None:
@@ -76,11 +78,9 @@ class Expected:
 
 
 def expect(folder: RunFolder, recipe: Recipe, step: int, config: Any, prompter: Prompter) -> Expected:
-    entries = (
-        (entry for entry in folder.entries(COMPLETIONS) if entry["step"] <= step)
-        if step
-        else folder.cold_start.entries(COMPLETIONS)
-    )
+    entries: Iterable[dict[str, Any]] = (x for x in folder.entries(COMPLETIONS) if x["step"] <= max(step, 1))
+    if recipe.sft and not step:
+        entries = folder.cold_start.entries(COMPLETIONS)
     logged = (entry for entry in entries if entry["completion"].strip())
     latest = {str(entry["prompt"]): entry for entry in deque(logged, maxlen=PROMPTS * recipe.rollout.group_size)}
     probes = []

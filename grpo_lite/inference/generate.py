@@ -16,7 +16,6 @@ from grpo_lite.data.rows import Needs, Row, read_rows
 from grpo_lite.engine import load
 from grpo_lite.engine.engine import Engine, Phase
 from grpo_lite.inference.saved_policy import SavedPolicy, set_start
-from grpo_lite.recipe.schema import Source, sources_of
 from grpo_lite.run.moved_paths import require_paths
 from grpo_lite.task.load import open_for_generation, require_room
 
@@ -61,9 +60,9 @@ class Answerer:
 
     def from_file(self, path: Path) -> list[Example]:
         """Reads a file as the recipe reads its own data, except that gold answers may be absent."""
-        data, first = self.recipe.data, sources_of(self.recipe.data.train)[0]
-        source = Source(path=str(path), prompt=first.prompt, answer=first.answer)
-        return [self._example(row) for row in read_rows(source, data, Needs(gold_may_lack=True))[1]]
+        needs = Needs(gold_may_lack=True, prompt_may_lack=self.prompter.observes)
+        _, rows = read_rows(self.recipe.data.source_like_train(path), self.recipe.data, needs)
+        return [self._example(row) for row in rows]
 
     def _example(self, row: Row) -> Example:
         rendered = self.prompter.render_row(row)

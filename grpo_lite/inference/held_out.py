@@ -34,7 +34,7 @@ def held_out_rows(run: RunFolder, step: int, task: Task) -> list[Example]:
 
 
 def _training_split(run: RunFolder, task: Task) -> frozenset[str]:
-    """Returns the ids of all rows that a run with no record could have drawn, once its fingerprint confirms them."""
+    """Returns all questions that a run with no record could have drawn, once its fingerprint confirms them."""
     recipe, expected, original = task.recipe, run.info()["data"]["training"], run.recorded_recipe()
     # Its own data settings, with the files where they are now or where they were.
     moved = original.data.model_copy(
@@ -50,7 +50,7 @@ def _training_split(run: RunFolder, task: Task) -> frozenset[str]:
             except InputError:
                 continue
         if fingerprint(train) == expected:
-            return frozenset(example.id for example in train)
+            return frozenset(example.question for example in train)
     raise InputError(
         f"{run.path} has no record of the rows that it trained on, and its training data has changed since, so no row "
         f"is known to be held out. Restore that data, or point to it with {override('data.train=FILE')}."

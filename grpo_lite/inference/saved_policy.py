@@ -18,8 +18,8 @@ from grpo_lite.model.adapter import Adapter
 from grpo_lite.model.adapter_files import read_lora_spec, read_tensors
 from grpo_lite.recipe import Recipe
 from grpo_lite.run import provenance, results
-from grpo_lite.run.choose_adapter import copy_of_adapter
-from grpo_lite.run.folder import RunFolder
+from grpo_lite.run.choose_adapter import choice_is_a_pick, copy_of_adapter
+from grpo_lite.run.folder import EVALUATIONS, METRICS, RunFolder
 from grpo_lite.run.moved_paths import require_paths
 from grpo_lite.task.load import open_task
 from grpo_lite.task.task import Task
@@ -33,6 +33,7 @@ class SavedPolicy:
     run: RunFolder | None = None  # None: the model that training would start from
     adapter: Path | None = None
     step: int = 0
+    picked: bool = False  # among several checkpoints, perhaps for its held-out score
 
     @property
     def trained(self) -> Recipe:
@@ -54,8 +55,8 @@ class SavedPolicy:
 @contextlib.contextmanager
 def open_run(run: RunFolder, overrides: Sequence[str], checkpoint: str | None) -> Iterator[SavedPolicy]:
     recipe = run.recipe(overrides)
-    with copy_of_adapter(run, checkpoint) as (adapter, step):
-        yield SavedPolicy(recipe, run, adapter, step)
+    with copy_of_adapter(run, checkpoint, recipe) as (adapter, step):
+        yield SavedPolicy(recipe, run, adapter, step, picked=choice_is_a_pick(checkpoint))
 
 
 def evaluate_saved_policy(saved: SavedPolicy, follow: Callable[[Progress], None]) -> dict[str, Any]:
@@ -84,8 +85,13 @@ def evaluate_saved_policy(saved: SavedPolicy, follow: Callable[[Progress], None]
     last = evaluations[-1]
     scores = {"rows": len(rows), "judged_by": last["judged_by"]} | results.means(last)
     if run:
-        return scores | results.compare(evaluations)
+        logged = run.read(EVALUATIONS)
+        on_same_rows = any("ids" not in x or set(x["ids"]) & set(last["ids"]) for x in logged)
+        candidates = results.count_candidates(logged) if saved.picked and on_same_rows else 1
+        return scores | results.compare([evaluations[0], results.with_training(last, run.read(METRICS))], candidates)
     return scores | {
+        "model": last["model"],
+        "also": {name: results.mean_of(other["scores"]) for name, other in last["also"].items()},
         "measures": results.meaningful(last),
         "rewards": results.reward_means(last),
         "unscored": results.unscored(last),
@@ -100,12 +106,13 @@ def _evaluate(
     follow(engine.progress)
     evaluator = Evaluator(engine, task, rows)
     if not saved.adapter:
-        return [evaluator.evaluate(0)]
+        return [evaluator.measure(0, evaluator.before_sft)]
     start = saved.recipe.model.adapter
     if saved.recipe.sft and saved.run and saved.step:  # GRPO's gain is counted from the end of the cold start
         start = str(saved.run.cold_start.path / "adapter")
     set_start(engine.policy.adapter, start)
-    return [evaluator.evaluate_start(), evaluator.evaluate(saved.step)]
+    first = evaluator.evaluate_start() if saved.step else evaluator.evaluate_before_sft()
+    return [first, evaluator.evaluate(saved.step)]
 
 
 def set_start(adapter: Adapter, folder: str | None) -> None:

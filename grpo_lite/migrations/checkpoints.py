@@ -22,4 +22,4 @@ def prompt_sampler_state(state: dict[str, Any], dataset: Dataset, seed: int) -> 
     if "prompt_sampler" in state:
         return state["prompt_sampler"]
     drawn = dataset.order(seed).take(0, state["position"])
-    return {"position": state["position"], "drawn": [example.id for example in drawn]}
+    return {"position": state["position"], "drawn": [example.question for example in drawn]}

@@ -1,11 +1,12 @@
-"""Prompts and gold answers as runs of formats 1 and 2 read them. Frozen, so that those runs resume on the same rows."""
+"""Rows as runs of formats 1 to 3 read them. Frozen, so that those runs resume on the same rows."""
 
 import dataclasses
 import json
 import re
+from pathlib import Path
 from typing import Any
 
-from grpo_lite.base.text import as_text
+from grpo_lite.base.text import as_text, decode, marked_encoding
 from grpo_lite.data.cells import BadRow, checked
 from grpo_lite.data.columns import PROMPT_NAMES
 from grpo_lite.data.golds import ACCOUNTING, DATE, ERROR_VALUE
@@ -18,10 +19,17 @@ from grpo_lite.rewards.rubric import Rubric, unreadable_gold
 from grpo_lite.rewards.symbolic import parses
 
 
+def began_before_format_4(info: dict[str, Any]) -> bool:
+    return info.get("reading", 1) < 3
+
+
 def needs_of_run(info: dict[str, Any], rubric: Rubric) -> Needs:
-    """Returns how the run with this `run.json` reads its rows. Formats 1 and 2 have no `reading` key."""
-    if "reading" in info:
+    """Returns how the run with this `run.json` reads its rows."""
+    if not began_before_format_4(info):
         return rubric.needs
+    rules = ReadingRules(decode_by_guess, refuses_to_guess=False, numbers_as_shown=False, holds_out_by_question=False)
+    if "reading" in info:  # format 3
+        return dataclasses.replace(rubric.needs, rules=rules)
 
     def problem_with(row: Row) -> str | None:
         for grader in rubric.gold_rewards:
@@ -33,7 +41,8 @@ def needs_of_run(info: dict[str, Any], rubric: Rubric) -> Needs:
                 return unreadable_gold(grader, row)
         return None
 
-    rules = ReadingRules(
+    rules = dataclasses.replace(
+        rules,
         read_prompt=read_prompt,
         read_gold=read_gold,
         tidy_cell=str.strip,
@@ -42,6 +51,24 @@ def needs_of_run(info: dict[str, Any], rubric: Rubric) -> Needs:
         float32_as_printed=False,
     )
     return dataclasses.replace(rubric.needs, problem_with=problem_with, rules=rules)
+
+
+def decode_by_guess(raw: bytes, path: Path, encoding: str | None) -> str:
+    return decode(raw, path, encoding or marked_encoding(raw) or _guess_encoding(raw), "Restore the run's file.")
+
+
+def _guess_encoding(raw: bytes) -> str:
+    head = raw[:2000]
+    if head.count(0) > len(head) / 8:
+        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    try:
+        raw.decode("utf-8")
+    except UnicodeDecodeError:
+        lenient = raw.decode("utf-8", errors="replace")
+        broken = lenient.count("\ufffd")
+        if len(lenient) - len(lenient.encode("ascii", errors="ignore")) - broken < broken:
+            return "cp1252"
+    return "utf-8"
 
 
 def read_prompt(value: Any) -> str | Messages:

@@ -113,11 +113,14 @@ class Adapter:
                 layer.cast_pair = None
 
     @contextlib.contextmanager
-    def as_at_the_start(self) -> Iterator[None]:
-        """Puts the starting weights in place for a while. Unlike with `as_reference`, the sampler follows."""
+    def as_at_the_start(self, base: bool = False) -> Iterator[None]:
+        """Puts the starting weights in place for a while, or for the `base` model zeros.
+
+        Unlike with `as_reference`, the sampler follows.
+        """
         trained = self.weights.to("cpu", copy=True)
         try:
-            self.weights[:] = 0 if self.reference is None else self.reference
+            self.weights[:] = 0 if base or self.reference is None else self.reference
             yield
         finally:
             self.weights.copy_(trained)

@@ -50,6 +50,7 @@ class Workload:
     reference_adapter: bool = False
     sorts: bool = False  # top-p or min-p
     eval_rows: int = 0
+    eval_tokens: int = 0  # the cap on a held-out reply, where that is over `new_tokens`
     int8_head: bool = False
     float16: bool = False
     episodic: bool = False
@@ -61,6 +62,13 @@ class Workload:
         shared = self.spec.why_not_shared(self.prompt_tokens + self.new_tokens) is None
         fused_decoder, graphs = shared and self.spec.fused_decoder, shared and self.gpu and self.graphs
         return self.checked_paths or Paths(shared, fused_decoder, graphs=graphs)
+
+    @functools.cached_property
+    def evaluation(self) -> "Workload":
+        """The same, with completions as long as evaluation lets them be."""
+        if self.eval_tokens <= self.new_tokens:
+            return self
+        return dataclasses.replace(self, new_tokens=self.eval_tokens, checked_paths=self.paths)
 
     @functools.cached_property
     def _targets(self) -> list[str]:

@@ -46,6 +46,18 @@ def hardware_to_plan_for(recipe: Recipe) -> Hardware:
     return pick_hardware(recipe.runtime)
 
 
+def evaluation_cap(recipe: Recipe, config: Any) -> int:
+    """Returns the most tokens for a held-out reply. With training's own cap, mere brevity would look like skill."""
+    cap, wanted, text = recipe.rollout.max_new_tokens, recipe.eval.max_new_tokens, config.get_text_config()
+    if wanted is None:
+        wanted = min(max(4 * cap, 256), cap + 2048)
+    rope = getattr(text, "rope_parameters", None) or {}
+    positions = getattr(text, "max_position_embeddings", None) or 0
+    if rope.get("rope_type") == "longrope":  # beyond these, the position encoding changes
+        positions = rope["original_max_position_embeddings"]
+    return max(cap, min(wanted, positions - recipe.data.max_prompt_tokens) if positions > 0 else wanted)
+
+
 def plan_recipe(recipe: Recipe, config: Any, hardware: Hardware, processes: int = 1, common_prefix: int = 0) -> Plan:
     prompt_tokens, new_tokens = recipe.data.max_prompt_tokens, recipe.cache_cap
     spec = read_spec(skeleton(config))
@@ -68,6 +80,7 @@ def plan_recipe(recipe: Recipe, config: Any, hardware: Hardware, processes: int 
         episodic=recipe.rollout.episodic,
         sorts=(recipe.rollout.top_p < 1 or recipe.rollout.min_p > 0) and not recipe.rollout.top_k,
         eval_rows=recipe.eval.limit,
+        eval_tokens=new_tokens + evaluation_cap(recipe, config) - recipe.rollout.max_new_tokens,
     )
     return make_plan(work, _budget(recipe.runtime.memory_bytes, work, hardware, processes), hardware.context)
 

@@ -38,7 +38,7 @@ class Plan:
         if chosen.rollout.keep:
             own["update"]["kept for CUDA graphs"] = work.kept_decoder(chosen.rollout)
         if work.eval_rows:
-            own["eval"] = work.decoding(chosen.evaluation, 1)
+            own["eval"] = work.evaluation.decoding(chosen.evaluation, 1)
         phases = {}
         for phase, parts in own.items():
             # The optimizer is made after loading.

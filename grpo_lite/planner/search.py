@@ -41,7 +41,7 @@ def make_plan(work: Workload, budget: int, context: int = ASSUMED_CONTEXT, host_
     # Evaluation takes no more than training does, so that it never sets the peak.
     chosen = best.choices
     room = best.tensors() - sum(work.resident(chosen.host_embeddings, chosen.host_optimizer).values())
-    evaluation = _rollout(work, max(1, work.eval_rows), 1, room, chosen.host_embeddings)
+    evaluation = _rollout(work, max(1, work.eval_rows), 1, room, chosen.host_embeddings, work.evaluation)
     return Plan(work, dataclasses.replace(chosen, evaluation=evaluation), budget, context)
 
 
@@ -62,7 +62,7 @@ def _embedding_places(work: Workload) -> list[bool]:
 
 def _choices(work: Workload, room: int, host_embeddings: bool, host_optimizer: bool) -> Iterator[Choices]:
     room -= sum(work.resident(host_embeddings, host_optimizer).values())
-    least = _smallest_cache(work, 1, 1, 1, PREFILL_TOKENS[0], split=True)  # stands in for evaluation's
+    least = _smallest_cache(work.evaluation, 1, 1, 1, PREFILL_TOKENS[0], split=True)  # stands in for evaluation's
 
     def choices(rollout: RolloutPlan, update_room: int) -> Choices:
         return Choices(rollout, least, _update(work, update_room), host_embeddings, host_optimizer)
@@ -87,15 +87,20 @@ def _smallest_cache(
     )
 
 
-def _rollout(work: Workload, prompts: int, group_size: int, room: int, host_embeddings: bool) -> RolloutPlan:
+def _rollout(
+    work: Workload, prompts: int, group_size: int, room: int, host_embeddings: bool, longest: Workload | None = None
+) -> RolloutPlan:
+    """Chooses for speed at `work`'s lengths, among plans that have the memory for those of `longest`."""
+    longest = longest or work
+
     def size(plan: RolloutPlan) -> int:
-        return sum(work.decoding(plan, group_size).values())
+        return sum(longest.decoding(plan, group_size).values())
 
     most = min(prompts * group_size if work.paths.shared_prompts else group_size, WIDTHS[-1])
     widths = [*(width for width in WIDTHS if width < most), most]
     shapes = itertools.product(widths, PREFILL_TOKENS, (False, True))
     candidates = []
-    for plan in dict.fromkeys(_smallest_cache(work, prompts, group_size, *shape) for shape in shapes):
+    for plan in dict.fromkeys(_smallest_cache(longest, prompts, group_size, *shape) for shape in shapes):
         useful = work.bytes_of_pages(plan.prompts, plan.width) + work.copy_bytes
         candidates.append(
             dataclasses.replace(plan, cache_bytes=min(plan.cache_bytes + max(0, room - size(plan)), useful))

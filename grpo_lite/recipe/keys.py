@@ -71,11 +71,22 @@ def section_of(annotation: Any) -> type[Section] | None:
     return next(filter(None, map(section_of, typing.get_args(annotation))), None)
 
 
+def holds_named_sections(field: FieldInfo) -> bool:
+    """Whether the key is a mapping from the user's own names to sections, as `eval.also` is."""
+    return typing.get_origin(field.annotation) is dict and section_of(field.annotation) is not None
+
+
 def section_at(root: type[Section], parts: Sequence[str | int]) -> type[Section] | None:
-    section: type[Section] | None = root
-    for part in map(str, parts):
-        if section and not part.isdecimal():
-            section = section_of(section.model_fields[part].annotation) if part in section.model_fields else None
+    section, remaining = root, [str(part) for part in parts]
+    while remaining:
+        if (part := remaining.pop(0)).isdecimal():
+            continue
+        field = section.model_fields.get(part)
+        if not field or not (inner := section_of(field.annotation)):
+            return None
+        if holds_named_sections(field) and not (remaining and remaining.pop(0)):
+            return None
+        section = inner
     return section
 
 
@@ -107,7 +118,10 @@ def sections_in(section: type[Section], settings: Any, prefix: str = "") -> Iter
     yield prefix, section, settings
     for name, field in section.model_fields.items():
         if name in settings and (inner := section_of(field.annotation)):
-            for place, holder, at in places_of(settings, name):
+            places = places_of(settings, name)
+            if holds_named_sections(field) and isinstance(settings[name], dict):
+                places = [(f"{name}.{label}", settings[name], label) for label in settings[name]]
+            for place, holder, at in places:
                 if inner.short_form and isinstance(holder[at], str):
                     holder[at] = {inner.short_form: holder[at]}
                 yield from sections_in(inner, holder[at], f"{prefix}{place}.")

@@ -95,7 +95,7 @@ class Source(Section):
     rows: Annotated[str | None, WrapValidator(_keep_table)] = key(
         None, "In [Python](python.md), a `Dataset`, a DataFrame or a list of dicts. The run keeps a copy.", path="table"
     )
-    sheet: str | None = key(None, "The sheet of a spreadsheet. If absent: the first that has a prompt column.")
+    sheet: str | None = key(None, "The sheet of a spreadsheet. If absent: the only one that has a prompt column.")
     weight: float | None = key(None, "Its share of the prompts, beside other sources; 1 if only others have one.", gt=0)
     prompt: str | None = key(None, "As `data.prompt`, for this source.")
     answer: str | None = key(None, "As `data.answer`, for this source.")
@@ -139,13 +139,16 @@ Sources = Annotated[
 ]
 
 
-def sources_of(setting: Source | list[Source]) -> list[Source]:
-    return setting if isinstance(setting, list) else [setting]
+def sources_of(setting: Source | list[Source] | None) -> list[Source]:
+    return [setting] if isinstance(setting, Source) else setting or []
 
 
 class Data(Section):
-    train: Sources = key(
-        ..., "A path, a mapping with the keys under *Data sources*, or a list of those.", resume="free"
+    train: Sources | None = key(
+        None,
+        "A path, a mapping with the keys under *Data sources*, or a list of those. "
+        "It is required, unless an environment sets the task.",
+        resume="free",
     )
     eval: Sources | None = key(
         None, "The same. If absent, up to a fifth of `train` is held out, by a fixed seed.", resume="free"
@@ -166,8 +169,14 @@ class Data(Section):
     map: Annotated[str, Field(pattern=r"(\.py|^<python>):\w+$"), OR_FUNCTION] | None = key(
         None, "`file.py:function`, from a row to a row, or to None to drop it.", path="code", resume="free"
     )
-    list_answers: Literal["any", "whole"] = key(
-        "any", "Whether any item of a gold list counts, or the list is the answer."
+    list_answers: Literal["any", "whole"] | None = key(
+        None,
+        "Whether any item of a gold list counts, or the list is the answer. "
+        "If absent: `any`, but a list of different numbers is refused.",
+        older="any",
+    )
+    hidden: list[str] = key(
+        [], "Columns that look like a part of the question, and that the model is not meant to see.", resume="free"
     )
     last_reply: Literal["auto", "continue", "drop"] = key(
         "auto",
@@ -191,11 +200,18 @@ class Data(Section):
     bad_rows: Literal["error", "skip"] = key(
         "error", "Stop at bad or over-long rows, or report and leave them out.", resume="free"
     )
-    encoding: str | None = key(None, "Encoding of text files; detected if absent.", resume="free")
+    encoding: str | None = key(
+        None, "Encoding of text files that are not UTF-8 and have no byte-order mark, such as `cp1252`.", resume="free"
+    )
     delimiter: str | None = key(None, "CSV delimiter; detected if absent.", min_length=1, max_length=1, resume="free")
     decimal: Literal["auto", "point", "comma"] = key(
         "auto", "Decimal mark of gold numbers. `auto` reads `3,5` in a semicolon file as 3.5, and asks about `1,250`."
     )
+
+    def source_like_train(self, path: str | os.PathLike[str]) -> Source:
+        """Returns another file as a source, with the columns that the first training source names."""
+        first = next(iter(sources_of(self.train)), None)
+        return Source(path=os.path.abspath(path), **(first.model_dump(include={"prompt", "answer"}) if first else {}))
 
     @field_validator("chat_template_kwargs")
     @classmethod
@@ -342,6 +358,12 @@ class Train(Section):
     )
 
 
+class OtherSet(Section):
+    data: Sources = key(..., "Its rows, given as for `data.train`.")
+    reward: Reward = key(..., "What scores a reply, given as an item of `rewards`.")
+    system: str | None = key(None, "Its system prompt. The task's own system prompt and template are not used.")
+
+
 class Eval(Section):
     limit: int = key(200, "Most held-out rows; 0 means no evaluation and nothing held out.", ge=0)
     every: int = key(100, "Steps between evaluations; 0 evaluates only before and after.", ge=0, resume="free")
@@ -355,7 +377,25 @@ class Eval(Section):
         path="code",
         resume="free",
     )
-    full_marks: float = key(1.0, "The highest score that `eval.metric` gives.", resume="free")
+    full_marks: float | None = key(
+        None,
+        "The highest score that `eval.metric` gives. If absent: 1, where the metric is built in or gives that "
+        "to gold answers. Otherwise the run is judged by the metric's mean.",
+        resume="free",
+    )
+    max_new_tokens: int | None = key(
+        None,
+        "Cap on a held-out reply. If absent: four times `rollout.max_new_tokens`, at least 256, and at most "
+        "2,048 over it. It is never under `rollout.max_new_tokens`.",
+        ge=0,
+        resume="free",
+        older=0,
+    )
+    also: dict[str, OtherSet | None] = key(
+        {},
+        "Other questions, by name, on which to look for forgetting. `general` is built in; `general: null` drops it.",
+        resume="free",
+    )
 
 
 class Runtime(Section):
@@ -399,7 +439,7 @@ def _parse_size(text: str) -> int | None:
 class Recipe(Section):
     model: Model
     lora: Lora = Lora()
-    data: Data
+    data: Data = Data()
     sft: Sft | None = None
     rewards: list[Reward] = key([], "What scores a completion.", resume="recorded")
     rollout: RolloutSettings = RolloutSettings()
@@ -410,6 +450,8 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _has_something_to_learn_from(self) -> Self:
+        if not (self.data.train or self.rollout.environment):
+            raise ValueError("The recipe needs 'data.train'")
         if not (self.train.steps or self.train.epochs or self.sft):
             raise ValueError("train.steps: should be at least 1, unless the recipe has an sft section")
         if not (self.rewards or self.rollout.environment) and (self.train.steps or self.train.epochs):

@@ -5,20 +5,14 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from grpo_lite.base.functions import is_users
+from grpo_lite.base.redaction import HIDDEN, redact, without_logins
 from grpo_lite.recipe.env_vars import PLACEHOLDER
 from grpo_lite.recipe.paths import path_values
 from grpo_lite.recipe.schema import Recipe
 from grpo_lite.recipe.values import map_text
 
-HIDDEN = "(hidden)"
-_LOGIN = re.compile(r"(?<=://)[^/\s]{1,500}@")
 _QUERY = re.compile(r"(://[^\s?#]{1,500})[?#]\S+")
 _SECRET_NAME = re.compile(r"key|token|secret|pass|pin|auth|credential", re.IGNORECASE)
-
-
-def without_logins(text: str) -> str:
-    """Removes user names and passwords from URLs."""
-    return _LOGIN.sub("", text)
 
 
 def last_name(value: str) -> str:
@@ -47,4 +41,4 @@ def shareable(recipe: Recipe) -> dict[str, Any]:
             reward["args"] = _hidden(reward["args"])
         elif isinstance(model := reward["args"].get("model"), str):  # a local server may name a model by its file
             reward["args"]["model"] = last_name(model)
-    return map_text(settings, lambda text: _QUERY.sub(r"\1", without_logins(text)))
+    return map_text(settings, lambda text: redact(_QUERY.sub(r"\1", without_logins(text))))

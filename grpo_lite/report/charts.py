@@ -19,7 +19,9 @@ def run_charts(history: History, evaluations: History, marks: set[int]) -> Itera
     accuracies = {
         name.replace("_", " "): name for name in names if "/" not in name and ("accuracy" in name or "@" in name)
     }
-    rewards = {"total": "reward"} | {name.removeprefix("rewards/"): name for name in names if "/" in name}
+    rewards = {"total": "reward", "metric": "score"} | {
+        name.removeprefix("rewards/"): name for name in names if "/" in name
+    }
     shares = [line | {"idle": 1 - warning_signs.useful_share(line)} for line in history]
     charts = {
         "Reward": (history, {"total": "reward"}),

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from grpo_lite.base.errors import InputError
-from grpo_lite.recipe.sharing import HIDDEN, shareable
+from grpo_lite.base.redaction import HIDDEN
+from grpo_lite.recipe.sharing import shareable
 from grpo_lite.recipe.values import flatten
-from grpo_lite.report.verdict import MIN_CHANGED
 from grpo_lite.run import results
 from grpo_lite.run.folder import EVALUATIONS, METRICS, RunFolder
+from grpo_lite.run.intervals import MIN_CHANGED, paired_accuracy_interval, reward_interval
 
 CURVES = {
     "Reward": "reward",
@@ -87,7 +88,7 @@ def _held_out(runs: Sequence[RunFolder], names: Sequence[str]) -> dict[str, Any]
         str([(x.name.rpartition(":")[2], x.weight, x.args) for x in run.recorded_recipe().rewards]) for run in runs
     }
     if any(results.deciding(x) != measure for x in last) or (
-        measure == "reward" and max(len(gradings), len(rewards)) > 1
+        measure != "accuracy" and max(len(gradings), len(rewards) if measure == "reward" else 1) > 1
     ):
         return refusal("the runs are scored by different rewards. Train them with the same eval.metric")
     keys: list[Sequence[Hashable]]
@@ -109,6 +110,9 @@ def _held_out(runs: Sequence[RunFolder], names: Sequence[str]) -> dict[str, Any]
     notes = ["An interval covers the choice of rows, and not the luck of a run: compare seeds to see that."]
     if len(gradings) > 1 or len({x["judged_by"] for x in last}) > 1:
         notes.insert(0, "The runs' metrics are not the same, so a difference may be the metric's and not the model's.")
+    caps = {x.get("max_new_tokens") or run.recorded_recipe().rollout.max_new_tokens for run, x in zip(runs, last)}
+    if len(caps) > 1 and any(1.0 in x["rows"]["truncated"] for x in last):
+        notes.insert(0, f"Replies were cut off at different lengths ({', '.join(map(str, sorted(caps)))} tokens).")
     for name, run, x in zip(names, runs, last):
         if not run.info()["finished"]:
             notes.insert(0, f"{name} is unfinished, and its last evaluation is of step {x['step']}.")
@@ -124,7 +128,7 @@ def _held_out(runs: Sequence[RunFolder], names: Sequence[str]) -> dict[str, Any]
 
 
 def _difference(first: Sequence[float], other: Sequence[float], measure: str) -> dict[str, Any]:
-    interval = (results.paired_accuracy_interval if measure == "accuracy" else results.reward_interval)(first, other)
+    interval = (paired_accuracy_interval if measure == "accuracy" else reward_interval)(first, other)
     low, high = interval or (None, None)
     changed = sum(abs(a - b) > 1e-12 for a, b in zip(first, other))
     return {

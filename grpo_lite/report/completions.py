@@ -49,7 +49,7 @@ def inspect_run(run: RunFolder, filters: Filters, views: Sequence[str] = VIEWS) 
         raise InputError(f"This run has no reward '{filters.reward}'. {suggest(filters.reward, labels)}")
     last = max((line["step"] for line in history), default=0)
     if filters.steps and filters.steps[0] > last:
-        raise InputError(f"This run has only reached step {last}. Choose an earlier --step.")
+        raise InputError(f"This run has only reached step {last}. Choose an earlier step.")
 
     def groups() -> Iterator[list[Line]]:
         return _groups(run, recipe.rollout.group_size, filters)
@@ -129,13 +129,13 @@ def _unsolved(
         return line["rewards"].get(label) if label else line["reward"]
 
     remark = ""
-    if label and label == (recipe.eval.metric or "").rpartition(":")[2]:
+    if label and label == (recipe.eval.metric or "").rpartition(":")[2] and recipe.eval.full_marks is not None:
         full = recipe.eval.full_marks
     elif label in BUILTINS and BUILTINS[str(label)].gold:
         full = 1.0
     else:
         full = max((x for group in groups() for line in group if (x := score(line)) is not None), default=math.nan)
-        remark = ", the highest seen; set eval.metric to say what is right"
+        remark = ", the highest seen; set eval.metric and eval.full_marks to say what is right"
     rule = f"that {label or 'the total reward'} was {full:g}{remark}"
     tries: dict[tuple[str, str | None], Line | None] = {}  # None once it is solved
     matching = set()  # the prompts with a try that the filters admit
@@ -171,6 +171,18 @@ def held_out_pairs(evaluations: Sequence[results.Evaluation]) -> list[dict[str, 
                 }
             pairs.append(pair)
     return pairs
+
+
+def forgotten(evaluations: Sequence[results.Evaluation]) -> list[tuple[str, str, str]]:
+    """Returns the prompt and both replies for each row of `eval.also` whose score fell from the first to the last."""
+    rows = []
+    for name, now in evaluations[-1].get("also", {}).items() if evaluations else ():
+        was = evaluations[0].get("also", {}).get(name, {})
+        if was.get("conditions") == now["conditions"]:
+            for before, after, old, new in zip(was["scores"], now["scores"], was["texts"], now["texts"]):
+                if before is not None and after is not None and after < before:
+                    rows.append((new["prompt"], old["completion"], new["completion"]))
+    return rows
 
 
 def _changed(run: RunFolder, filters: Filters, sign: int) -> dict[str, Any]:

@@ -6,11 +6,12 @@ from typing import Any
 
 import jinja2
 
+from grpo_lite.base.redaction import redact
 from grpo_lite.recipe import strict_yaml
-from grpo_lite.recipe.sharing import shareable, without_logins
+from grpo_lite.recipe.sharing import shareable
 from grpo_lite.report import compare, completions, warning_signs
 from grpo_lite.report.charts import overlay, plot, run_charts
-from grpo_lite.report.verdict import score_table, verdict
+from grpo_lite.report.verdict import harms, score_table, stage_table, verdict
 from grpo_lite.run import recipe_changes, results
 from grpo_lite.run.files import write_whole
 from grpo_lite.run.folder import EVALUATIONS, METRICS, RunFolder
@@ -33,11 +34,13 @@ def write_report(folder: RunFolder) -> Path:
         minutes=sum(line["step_time"] for line in history) / 60,
         result=result,
         verdict=result and verdict(result),
-        scores=result and score_table(result),
+        scores=result and stage_table(result),
         changes=[recipe_changes.in_words(change) for change in made],
         warnings=warning_signs.all_findings(history, evaluations, recipe.rollout.max_new_tokens, made).values(),
+        is_harmed=any(x and harms(x) for x in (result, cold_start)),
         cold_verdict=cold_start and verdict(cold_start),
-        cold_scores=cold_start and _stages(cold_start, result),
+        cold_scores=cold_start and not (result and result["models"]["before"]) and _stages(cold_start, result),
+        forgotten=completions.forgotten(alike)[:SHOWN],
         charts=[
             *([("SFT loss", plot(supervised, {"per token": "loss"}))] if supervised else []),
             *run_charts(history, alike, {change["step"] for change in made}),
@@ -51,7 +54,7 @@ def write_report(folder: RunFolder) -> Path:
 
 def write_comparison(result: dict[str, Any], path: Path) -> None:
     """Writes what `compare_runs` returns as a page."""
-    titles = {f"Held-out {name}": ("held_out", name) for name in ("accuracy", "reward")}
+    titles = {f"Held-out {name}": ("held_out", name) for name in ("accuracy", "score", "reward")}
     titles |= {title: ("training", name) for title, name in compare.CURVES.items()}
     charts = []
     for title, (log, name) in titles.items():
@@ -68,12 +71,12 @@ def write_comparison(result: dict[str, Any], path: Path) -> None:
 
 def render(template: str, **values: Any) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(loader=loader, autoescape=True, finalize=_without_logins)
+    environment = jinja2.Environment(loader=loader, autoescape=True, finalize=_redacted)
     return environment.get_template(template).render(values)
 
 
-def _without_logins(value: object) -> object:
-    return without_logins(value) if type(value) is str else value
+def _redacted(value: object) -> object:
+    return redact(value) if type(value) is str else value
 
 
 def _stages(cold_start: dict[str, Any], result: dict[str, Any] | None) -> list[list[str]]:

@@ -2,67 +2,140 @@
 
 from typing import Any
 
-from grpo_lite.run.results import has_accuracy
+from grpo_lite.report.advice import advice
+from grpo_lite.run.intervals import MIN_CHANGED
+from grpo_lite.run.results import deciding, has_accuracy
 
-MIN_CHANGED = 6  # rows. Five that all move the same way do so by chance one time in 16.
+# What each stage is called in a sentence, and at the head of a column.
+STAGES = {
+    "base": ("the base model", "Base"),
+    "starting adapter": ("the starting adapter", "Starting adapter"),
+    "SFT": ("the model after SFT", "After SFT"),
+    "GRPO": ("the model after GRPO", "After GRPO"),
+}
 
 
 def verdict(result: dict[str, Any]) -> str:
-    measure, unscored = "accuracy" if has_accuracy(result) else "reward", result.get("unscored")
-    before, after, gain = (result[side][measure] for side in ("before", "after", "gain"))
-    if gain is None:
+    measure, unscored = deciding(result), result.get("unscored")
+    if result["gain"][measure] is None:
         causes = "a reward timed out or returned None. Fix it or raise its timeout"
         if has_accuracy(result):
             causes = "the metric timed out, returned None, or gave more than eval.full_marks. Fix that"
-        return (
+        text = (
             f"No verdict: {unscored} of {result['rows']} held-out rows were not scored both before and after, "
             f"because {causes}, then run `grpo-lite eval` on this run."
         )
-    rows = result["rows"] - (unscored or 0)
-    if has_accuracy(result):
-        low, high = result["gain"]["low"], result["gain"]["high"]
-        text = f"Held-out accuracy went from {before:.1%} to {after:.1%} on {rows} rows: {100 * gain:+.1f} points"
-        text += f" (95% interval {100 * low:+.1f} to {100 * high:+.1f})."
-    else:
-        low, high = result["gain"]["reward_low"], result["gain"]["reward_high"]
-        text = f"Held-out reward went from {before:.3f} to {after:.3f} on {rows} rows"
-        if low is None:
-            text += ", too few to tell a gain from noise."
-        else:
-            text += f": {gain:+.3f} (95% interval {low:+.3f} to {high:+.3f})."
-    sentences = [text] if low is None else [text, _conclusion(low, high, result["changed"])]
+        return " ".join([text, *harms(result)])
+    if (model := result["models"]["after"]) and model == result["models"]["before"]:
+        return (
+            f"This is {STAGES[model][0]}, as GRPO began. Its {measure} is {_shown(result['after'][measure], measure)}."
+        )
+
+    sentences = [*_change(result, measure), *harms(result), *_by_stage(result, measure), *_within_cap(result, measure)]
     if scheduled := ", ".join(result["scheduled"]):
         sentences.append(
             f"But {scheduled} reads the training step, so the change may be its schedule's and not the model's."
         )
     if unscored:
         sentences.append(f"Another {unscored} could not be scored both times, and are left out.")
-    sentences += _causes(result) if has_accuracy(result) else _each_reward(result)
+    if measure == "score":
+        sentences.append("Its highest score is not known: set eval.full_marks to that, to get an accuracy.")
+    sentences += _format(result) if has_accuracy(result) else _each_reward(result)
     return " ".join([*sentences, *_each_source(result, measure)])
 
 
-def _conclusion(low: float, high: float, changed: int) -> str:
-    more = "train longer, or evaluate on more rows (`grpo-lite eval` with a higher eval.limit, or with data.eval)."
+def _shown(value: float | None, measure: str) -> str:
+    return f"{value:.1%}" if measure == "accuracy" and value is not None else number(value)
+
+
+def _change(result: dict[str, Any], measure: str) -> list[str]:
+    """Returns the change with its interval, and what follows from it."""
+    before, after, gain = (result[side][measure] for side in ("before", "after", "gain"))
+    low, high = (result["gain"][end if measure == "accuracy" else f"{measure}_{end}"] for end in ("low", "high"))
+    unit = "seeded episodes" if result["seeded_episodes"] else "rows"
+    text = (
+        f"Held-out {result['metric'] if measure == 'score' else measure} went from {_shown(before, measure)} to "
+        f"{_shown(after, measure)} on {result['rows'] - (result['unscored'] or 0)} {unit}"
+        + (", sampled" if result["sampled"] else "")
+    )
+    if low is None:
+        return [f"{text}, too few to tell a gain from noise."]
+    widened = f", widened for a pick among {result['candidates']} checkpoints" if result["candidates"] > 1 else ""
+    if measure == "accuracy":
+        text += f": {100 * gain:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f}{widened})."
+    else:
+        text += f": {gain:+.3f} (95% interval {low:+.3f} to {high:+.3f}{widened})."
+
     if low <= 0 <= high:
-        return f"That is within noise: {more}"
-    if changed < MIN_CHANGED:
-        return f"Too few rows changed ({changed}) to tell that from noise: {more}"
-    return "The gain is clear of noise." if low > 0 else "The model got worse, by more than noise."
+        return [text, f"That is within noise. {advice(result, measure)}"]
+    if result["changed"] < MIN_CHANGED:
+        return [text, f"Too few rows changed ({result['changed']}) to tell that from noise. {advice(result, measure)}"]
+    if high < 0:
+        return [text, f"The model got worse, by more than noise. {advice(result, measure)}"]
+    if not result["length"]["clear_without_those"]:
+        cap = f" at {result['max_new_tokens']:,} tokens" if result["max_new_tokens"] else ""
+        return [
+            text,
+            f"But {result['length']['gained_by_finishing']} of the rows that improved were cut off{cap} before, so "
+            "the model may only have learned to finish sooner. To tell, run `grpo-lite eval` with a higher "
+            "eval.max_new_tokens.",
+        ]
+    return [text, "The gain is clear of noise."]
 
 
-def _causes(result: dict[str, Any]) -> list[str]:
-    before, after, gain, sentences = result["before"], result["after"], result["gain"], []
-    if "strict_accuracy" in result["measures"]:
-        strict = f"{before['strict_accuracy']:.1%} to {after['strict_accuracy']:.1%}"
-        sentences.append(f"Counting only marked answers, it went from {strict}.")
-        if gain["strict_accuracy"] > max(2 * gain["accuracy"], 0.05):
-            sentences.append("Most of that is format.")
-    if gain["accuracy"] > 0 and before["truncated"] - after["truncated"] > max(gain["accuracy"] / 2, 0.05):
-        cut = f"{before['truncated']:.0%} to {after['truncated']:.0%}"
+def harms(result: dict[str, Any]) -> list[str]:
+    """Returns a sentence for each thing that the model has clearly lost, whatever it has gained."""
+    sentences = []
+    if result["length"] and result["length"]["stopped_ending"]:
+        was, now = (result[side]["truncated"] for side in ("before", "after"))
+        within = f"{result['max_new_tokens']:,} tokens" if result["max_new_tokens"] else "the cap"
         sentences.append(
-            f"Replies cut off at the cap fell from {cut}, so part of the change is learning to finish in time."
+            f"The model has stopped ending {'its' if now > 0.5 else 'some of its'} replies: {now:.0%} do not end "
+            f"within {within}, against {was:.0%} before. Add overlong_penalty to rewards, or use an earlier checkpoint."
         )
+    for name, other in result["also"].items():
+        if other["lost"] or other["lost_since_base"]:
+            was = _shown(other["before" if other["lost"] else "base"], other["measure"])
+            sentences.append(
+                f"It has forgotten other things: {other['measure']} on the set '{name}' fell from {was}"
+                f"{'' if other['lost'] else ' for the base model'} to {_shown(other['after'], other['measure'])}, by "
+                "more than noise. Lower the learning rate, raise loss.beta, or mix such rows into the training data."
+            )
     return sentences
+
+
+def _stages(result: dict[str, Any]) -> list[tuple[str, str]]:
+    """Returns each stage's name with its key in `result`, where the run began from more than the base model."""
+    before, after = result["models"]["before"], result["models"]["after"]
+    if before in (None, "base"):
+        return [("base", "before"), (after, "after")] if after == "SFT" else []
+    return [*([("base", "base")] if result["base"] else []), (before, "before"), (after, "after")]
+
+
+def _by_stage(result: dict[str, Any], measure: str) -> list[str]:
+    parts = [f"{_shown(result[key].get(measure), measure)} for {STAGES[name][0]}" for name, key in _stages(result)]
+    return [f"By stage: {', '.join(parts)}."] if parts else []
+
+
+def _within_cap(result: dict[str, Any], measure: str) -> list[str]:
+    if (name := f"{measure}_within_cap") not in result["measures"]:
+        return []
+    was, now = (_shown(result[side][name], measure) for side in ("before", "after"))
+    return [
+        f"Replies had up to {result['max_new_tokens']:,} tokens; within the training cap of "
+        f"{result['training_cap']:,}, it went from {was} to {now}."
+    ]
+
+
+def _format(result: dict[str, Any]) -> list[str]:
+    if "strict_accuracy" not in result["measures"]:
+        return []
+    was, now, gain = result["before"]["strict_accuracy"], result["after"]["strict_accuracy"], result["gain"]
+    is_format = gain["strict_accuracy"] > max(2 * gain["accuracy"], 0.05)
+    return [
+        f"Counting only marked answers, it went from {was:.1%} to {now:.1%}.",
+        *["Most of that is format."] * is_format,
+    ]
 
 
 def _each_source(result: dict[str, Any], measure: str) -> list[str]:
@@ -81,7 +154,7 @@ def _each_reward(result: dict[str, Any]) -> list[str]:
 
 
 def in_words(measure: str) -> str:
-    return measure.replace("strict_", "strict ")
+    return measure.replace("strict_", "strict ").replace("_within_cap", " within the training cap")
 
 
 def number(value: float | None) -> str:
@@ -95,4 +168,12 @@ def score_table(result: dict[str, Any]) -> list[list[str]]:
     return [[name, number(before), number(after)] for name, before, after in rows]
 
 
-BEST_CAVEAT = "This checkpoint was picked as the best on held-out rows, so its score on them is somewhat too high."
+def stage_table(result: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """Returns the heads of the score columns, and the rows of `score_table` with those of `eval.also`."""
+    stages, rows = _stages(result), score_table(result)
+    rows += [[f"also: {name}", number(x["before"]), number(x["after"])] for name, x in result["also"].items()]
+    if len(stages) == 3:
+        base = [number(result["base"].get(name)) for name in result["measures"]] + [""] * len(result["rewards"])
+        base += [number(other["base"]) for other in result["also"].values()]
+        rows = [[name, value, *others] for (name, *others), value in zip(rows, base, strict=True)]
+    return [STAGES[name][1] for name, _ in stages] or ["Before", "After"], rows

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from grpo_lite.rewards.catalogue import BUILTINS
+from grpo_lite.rewards.catalogue import is_pass_or_fail
 from grpo_lite.run.results import comparison, has_accuracy
 
 WINDOW = 10
@@ -26,11 +26,6 @@ def reward_labels(history: History) -> list[str]:
 def useful_share(line: dict[str, Any]) -> float:
     """Returns the share of a step's groups that taught something."""
     return line.get("useful_groups", 1 - line["frac_reward_zero_std"])
-
-
-def is_pass_or_fail(label: str) -> bool:
-    """Whether a reward is known to give 1 at best and 0 at worst. Nothing is known of a user's scale."""
-    return label in BUILTINS and label not in ("overlong_penalty", "reward_model")
 
 
 def findings(history: History, evaluations: History, max_new_tokens: int) -> dict[str, str]:

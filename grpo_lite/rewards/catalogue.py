@@ -104,6 +104,11 @@ BUILTINS = {
 }
 
 
+def is_pass_or_fail(name: str) -> bool:
+    """Whether a reward is known to give 1 at best and 0 at worst. Nothing is known of a user's scale."""
+    return name in BUILTINS and name not in ("overlong_penalty", "reward_model", "environment")
+
+
 def options(name: str) -> dict[str, inspect.Parameter]:
     parameters = inspect.signature(BUILTINS[name].function).parameters
     return {key: p for key, p in parameters.items() if p.kind is p.KEYWORD_ONLY and key != "log_metric"}

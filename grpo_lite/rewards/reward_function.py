@@ -52,6 +52,7 @@ class RewardFunction:
     worker: Worker | None = None
     as_messages: bool = False  # hand a function written for chat data its text as messages
     reads_step: bool = field(default=False, init=False)  # so its scores may move with no help from the model
+    abstains: bool = field(default=False, init=False)  # its None means that it does not apply to a row
     timeouts: int = field(default=0, init=False)
     closed: bool = field(default=False, init=False)  # the run is over, so a call in the background is not tried again
 

@@ -24,6 +24,7 @@ class Scores:
     parts: dict[str, list[Score]]
     totals: list[float]  # NaN where nothing scored the completion
     metrics: dict[str, float]
+    failed: list[list[str]]  # for each group, the rewards that failed on all of it
 
 
 def unreadable_gold(grader: RewardFunction, row: Row) -> str:
@@ -142,6 +143,7 @@ class Rubric:
         groups = [slice(at, at + group_size) for at in range(0, len(inputs), group_size)]
         parts: dict[str, list[Score]] = {}
         metrics: dict[str, float] = {}
+        failed: list[list[str]] = [[] for _ in groups]
         for function in self.all_functions if with_metric else self.functions:
             if (scorer := self.background.get(function.label)) and (scorer.begun or function.worker):
                 results = scorer.collect([inputs[group] for group in groups], self.state(step))
@@ -149,10 +151,20 @@ class Rubric:
                 batches = (inputs[at : at + size] for at in range(0, len(inputs), size))
                 results = [function.score_patiently(batch, self.state(step)) for batch in batches]
             parts[function.label] = [score for scores, _ in results for score in scores]
+            # None from a user's function may mean that it does not apply. A time-out, or a judge's None, is a failure.
+            can_fail = function.builtin and function.reward.name != "environment"
+            failures = [x is None and bool(can_fail or "timeouts" in logged) for xs, logged in results for x in xs]
+            for labels, group in zip(failed, groups):
+                if function.reward.weight and all(failures[group]):
+                    labels.append(function.label)
             for name in {name: None for _, logged in results for name in logged}:
                 values = [logged[name] for _, logged in results if name in logged]
                 metrics[f"rewards/{function.label}/{name}"] = statistics.fmean(values) if scorer else values[-1]
-        return Scores(parts, [total for group in groups for total in self._totals(parts, group)], metrics)
+        # What is left of a group's reward without one of its parts, such as a length penalty, would teach harm.
+        totals = [
+            math.nan if labels else x for group, labels in zip(groups, failed) for x in self._totals(parts, group)
+        ]
+        return Scores(parts, totals, metrics, failed)
 
     def _totals(self, parts: dict[str, list[Score]], group: slice) -> list[float]:
         """Returns each completion's weighted sum.

@@ -1,6 +1,7 @@
 """Trying every reward before any weights load: on gold answers in the recipe's format, and on empty replies."""
 
 import dataclasses
+import itertools
 import logging
 import math
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from grpo_lite.base.process import WorkerError
 from grpo_lite.base.worker import Snapshot
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.data.rows import Row
+from grpo_lite.rewards.catalogue import is_pass_or_fail
 from grpo_lite.rewards.reward_function import RewardError, RewardFunction, RewardInput, Score
 from grpo_lite.rewards.rubric import Rubric
 
@@ -85,23 +87,44 @@ def try_rewards(
     return trials
 
 
-def check_full_marks(rubric: Rubric, trials: Sequence[Trial], full_marks: float) -> None:
-    trial = next((trial for trial in trials if rubric.metric and trial.label == rubric.metric.label), None)
-    if not trial or not (scores := [score for score in (*trial.gold, *trial.blank) if score is not None]):
-        return
-    if rubric.metric in rubric.gold_rewards and full_marks == 1:  # a puzzle may come without its solution
-        return
-    found = f"eval.full_marks is {full_marks:g}, but the best that {trial.label} gave in a trial is {max(scores):g}"
-    if not is_full(max(scores), full_marks) and max(scores) > full_marks:
+def known_full_marks(
+    rubric: Rubric, trials: Sequence[Trial], setting: float | None, may_be_a_default: bool = False
+) -> float | None:
+    """Returns the metric's highest score, or None if nothing tells it. Accuracy is then not reported.
+
+    Before format 4, a run stored `eval.full_marks: 1` whether or not that was set, so it `may_be_a_default`.
+    """
+    if not (metric := rubric.metric):
+        return None
+    trial = next(trial for trial in trials if trial.label == metric.label)
+    scores = [score for score in (*trial.gold, *trial.blank) if score is not None]
+    if may_be_a_default and setting == 1 and scores and min(scores) >= 1:
+        setting = None
+    if setting is None:
+        only_gold_earns_1 = bool(scores) and all(x == 1 for x in trial.gold) and all((x or 0) < 1 for x in trial.blank)
+        return 1.0 if (metric.builtin and is_pass_or_fail(metric.reward.name)) or only_gold_earns_1 else None
+    if not scores or (metric.knows_gold and setting == 1):  # a puzzle may come without its solution
+        return setting
+    found = f"eval.full_marks is {setting:g}, but the best that {trial.label} gave in a trial is {max(scores):g}"
+    if not is_full(max(scores), setting) and max(scores) > setting:
         raise InputError(f"{found}. Set eval.full_marks to the highest score that it gives.")
-    if all(score is not None and is_full(score, full_marks) for score in trial.blank):
-        log.warning(
-            "%s gives eval.full_marks (%g) to empty replies, so accuracy would count those as right. "
-            "Set eval.full_marks to the top of its scale.",
-            *(trial.label, full_marks),
-        )
-    elif not is_full(max(scores), full_marks):
-        log.warning("%s. Unless some reply can earn %g, accuracy will always be 0.", found, full_marks)
+    if all(score is not None and is_full(score, setting) for score in trial.blank):
+        log.warning("%s gives eval.full_marks (%g) to empty replies, so those count as right.", trial.label, setting)
+    elif not is_full(max(scores), setting):
+        log.warning("%s. Unless some reply can earn %g, accuracy will always be 0.", found, setting)
+    return setting
+
+
+def find_abstaining(rubric: Rubric, trials: Sequence[Trial], rows: Sequence[Row], prompter: Prompter) -> None:
+    """Marks the user's rewards that score some rows and return None for others, as TRL's do in a mix of tasks."""
+    for function, trial in zip(rubric.all_functions, trials):
+        if function.worker and (None, None) in zip(trial.gold, trial.blank):
+            texts = [(row, model_answer(rubric, row)) for row in rows[:: max(1, len(rows) // 64)][:128]]
+            inputs = [RewardInput(row, text, prompter.tokenizer.encode(text)) for row, text in texts]
+            size = min(rubric.batch_size, len(inputs))
+            batches = (inputs[at : at + size] for at in range(0, len(inputs), size))
+            scores = (score for batch in batches for score in _try(function, batch, rubric))
+            function.abstains = any(score is not None for score in itertools.chain(trial.gold, scores))
 
 
 def is_full(score: float, full_marks: float) -> bool:

@@ -1,6 +1,6 @@
 """The KV cache: one block of memory, cut into pages.
 
-Most models have one set, and so one page table for each sequence. Where many layers have a sliding window, those get
+Most models have one page table for each sequence. Where many layers have a sliding window, those get
 tables of their own, in which a completion's pages are a ring: tokens that have left the window are written over.
 """
 

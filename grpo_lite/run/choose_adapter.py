@@ -7,41 +7,57 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from safetensors.torch import load_file, save_file
+
 from grpo_lite.base.errors import InputError, suggest
 from grpo_lite.base.wording import option
 from grpo_lite.model.adapter_files import CONFIG, WEIGHTS
+from grpo_lite.recipe import Recipe
+from grpo_lite.run import provenance
 from grpo_lite.run.checkpoints import SUMS
 from grpo_lite.run.files import digest
-from grpo_lite.run.folder import RunFolder
+from grpo_lite.run.folder import EVALUATIONS, RunFolder
+from grpo_lite.run.moved_paths import require_paths
 
 ATTEMPTS = 5
 
 
+def choice_is_a_pick(choice: str | None) -> bool:
+    """Whether the checkpoint may have been chosen for its held-out score, by us or by the user."""
+    return choice not in (None, "last")
+
+
 @contextlib.contextmanager
-def copy_of_adapter(folder: RunFolder, choice: str | None) -> Iterator[tuple[Path, int]]:
+def copy_of_adapter(folder: RunFolder, choice: str | None, recipe: Recipe) -> Iterator[tuple[Path, int]]:
     """Yields a copy of the finished adapter, or of the checkpoint that `last`, `best` or a step picks, and its step."""
     with tempfile.TemporaryDirectory(prefix="grpo-lite-") as scratch:
         for _ in range(ATTEMPTS):
             source, step = _pick(folder, choice)
+            if source is None:
+                _copy_start(folder, recipe, Path(scratch))
+                break
             if not (problem := _copy(folder, source, Path(scratch))):
                 break
         else:
             other = (
                 f"{option('checkpoint', 'last')}"
-                if source.name == "adapter"
+                if source == folder.path / "adapter"
                 else f"another with {option('checkpoint')}"
             )
             raise InputError(f"{source} is damaged ({problem}). Choose {other}.")
         yield Path(scratch), step
 
 
-def _pick(folder: RunFolder, choice: str | None) -> tuple[Path, int]:
+def _pick(folder: RunFolder, choice: str | None) -> tuple[Path | None, int]:
+    """Returns the adapter's folder and its step. The start of GRPO has no checkpoint, so its folder is None."""
     info, found = folder.info(), folder.checkpoints()
     resuming = f"`train` and {option('resume', True)}"
     if info["finished"]:
         step = info["adapter"]["step"] if info.get("adapter") else folder.recipe().train.steps
         if choice is None or (step not in found and choice in ("last", str(step))):
             return folder.path / "adapter", step
+    if choice == "0" or (choice == "best" and folder.best_step() == 0 and len(folder.read(EVALUATIONS)) > 1):
+        return None, 0
     if not found:
         state = (
             f"has no checkpoint left. Leave out {option('checkpoint')}"
@@ -56,13 +72,33 @@ def _pick(folder: RunFolder, choice: str | None) -> tuple[Path, int]:
         )
     names = {"last": max(found), "best": folder.best_step()} | {path.name: step for step, path in found.items()}
     chosen = int(choice) if choice.isdecimal() else names.get(Path(choice).name, -1)
-    if chosen is None:
+    if choice == "best" and not chosen:
         raise InputError(
             f"No checkpoint of this run was evaluated, so none is best. Use {option('checkpoint', 'last')}."
         )
-    if chosen not in found:
+    if chosen is None or chosen not in found:
         raise InputError(f"{folder.path} has no checkpoint '{choice}'. {suggest('', names)}")
     return found[chosen], chosen
+
+
+def _copy_start(folder: RunFolder, recipe: Recipe, target: Path) -> None:
+    """Writes the adapter that GRPO began with: that of SFT, the starting adapter, or one that changes nothing."""
+    if recipe.sft:
+        source = folder.cold_start.path / "adapter"
+    elif recipe.model.adapter:
+        require_paths(recipe, folder.path, ["model.adapter"])
+        if problem := provenance.difference(recipe, folder, "model.adapter"):
+            raise InputError(f"{problem}. {provenance.remedy('model.adapter')}")
+        source = Path(recipe.model.adapter)
+    else:
+        source = next(reversed(folder.checkpoints().values()), folder.path / "adapter")
+    if not (source / WEIGHTS).is_file():
+        raise InputError(f"{folder.path} has no adapter yet. Continue it with `train` and {option('resume', True)}.")
+    for name in (CONFIG, WEIGHTS):
+        shutil.copyfile(source / name, target / name)
+    if not recipe.sft and not recipe.model.adapter:
+        zeros = {name: tensor.new_zeros(tensor.shape) for name, tensor in load_file(source / WEIGHTS).items()}
+        save_file(zeros, target / WEIGHTS, {"format": "pt"})
 
 
 def _copy(folder: RunFolder, source: Path, target: Path) -> str | None:

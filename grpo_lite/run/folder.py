@@ -13,10 +13,12 @@ from typing import Any
 import filelock
 
 from grpo_lite.base.errors import InputError, brief
+from grpo_lite.base.redaction import secret_remover
 from grpo_lite.base.wording import option
 from grpo_lite.recipe import Recipe, load_recipe
 from grpo_lite.recipe.load import recipe_from
 from grpo_lite.recipe.stored import with_older_values
+from grpo_lite.recipe.values import map_text
 from grpo_lite.run.files import PARTIAL, to_json, whole_file, write_whole
 from grpo_lite.run.results import best_step
 
@@ -132,8 +134,9 @@ class RunFolder:
             lock.release()
 
     def append(self, name: str, lines: Sequence[dict[str, Any]]) -> None:
+        """Leaves out secrets now, since a report may be written later, where the environment no longer tells them."""
         with (self.path / name).open("ab") as file:
-            file.write("".join(map(to_json, lines)).encode())
+            file.write("".join(map(to_json, map_text(list(lines), secret_remover()))).encode())
 
     def read(self, name: str) -> list[dict[str, Any]]:
         return list(self.entries(name))
@@ -190,4 +193,5 @@ class RunFolder:
         return {step: self.checkpoint_path(step) for step in sorted(int(match[1]) for match in found if match)}
 
     def best_step(self) -> int | None:
-        return best_step(self.read(EVALUATIONS), self.checkpoints())
+        """Returns the step with the best held-out score. It is 0 if training has only made the model worse."""
+        return best_step(self.read(EVALUATIONS), {0, *self.checkpoints()})

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from grpo_lite.base.functions import IN_MEMORY
+from grpo_lite.base.redaction import HIDDEN
 from grpo_lite.recipe import Recipe
 from grpo_lite.recipe.keys import rules_at
-from grpo_lite.recipe.sharing import HIDDEN, shareable
+from grpo_lite.recipe.sharing import shareable
 from grpo_lite.recipe.values import flatten
 
 Change = dict[str, Any]  # `key` went from `old` to `new` after `step`. Its values are fit to be shared.
@@ -25,6 +26,8 @@ def _differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
     changed = {
         key for key, (was, now) in pairs.items() if (was or 0) != (now or 0) or ("kwargs." in key and was != now)
     }
+    # A recipe that leaves a key unset goes on as the run did, if that began before the key could be unset.
+    changed -= {key for key, (was, now) in pairs.items() if now is None and was == rules_at(Recipe, key).older}
     return {key: pair for key, pair in pairs.items() if key in changed and not _moved(key, *pair)}
 
 

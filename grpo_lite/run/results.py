@@ -6,30 +6,14 @@ import statistics
 from collections.abc import Container, Sequence
 from typing import Any
 
-Z = statistics.NormalDist().inv_cdf(0.975)
+from grpo_lite.run.intervals import MIN_CHANGED, Z, paired_accuracy_interval, reward_interval, z_for_best_of
+
 MAX_UNSCORED = 0.1  # of the rows. They may be the hardest or the longest, so with more there is no verdict.
 
+# Keys that `eval.json` takes as they are from the last evaluation.
+DESCRIPTIONS = ("metric", "max_new_tokens", "training_cap", "seeded_episodes", "sampled", "training")
+
 Evaluation = dict[str, Any]  # a line of `evaluations.jsonl`
-
-
-def paired_accuracy_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:
-    """Returns Bonett and Price's adjusted Wald interval. The plain one has no width when no row changes."""
-    n = len(before) + 2
-    gained = (sum(a > b for b, a in zip(before, after, strict=True)) + 1) / n
-    lost = (sum(a < b for b, a in zip(before, after)) + 1) / n
-    margin = Z * math.sqrt((gained + lost - (gained - lost) ** 2) / n)
-    return max(-1.0, gained - lost - margin), min(1.0, gained - lost + margin)
-
-
-def paired_mean_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float] | None:
-    """Returns Student's t interval for the mean difference; None under five rows."""
-    differences = [a - b for b, a in zip(before, after, strict=True)]
-    if (df := len(differences) - 1) < 4:
-        return None
-    # The Cornish-Fisher expansion of the t quantile: within 1% from four degrees of freedom.
-    t = Z + (Z**3 + Z) / (4 * df) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * df**2)
-    margin = t * statistics.stdev(differences) / math.sqrt(df + 1)
-    return statistics.fmean(differences) - margin, statistics.fmean(differences) + margin
 
 
 def has_accuracy(evaluation: Evaluation) -> bool:
@@ -43,18 +27,18 @@ def meaningful(evaluation: Evaluation) -> list[str]:
     return [name for name in evaluation["rows"] if has_accuracy(evaluation) or name in ("reward", "truncated")]
 
 
-def _mean(values: Sequence[float | None]) -> float | None:
+def mean_of(values: Sequence[float | None]) -> float | None:
     scored = [value for value in values if value is not None]
     return statistics.fmean(scored) if scored else None
 
 
 def means(evaluation: Evaluation) -> dict[str, Any]:
     """Returns each measure's mean over the rows that it scored."""
-    return {"step": evaluation["step"], **{name: _mean(rows) for name, rows in evaluation["rows"].items()}}
+    return {"step": evaluation["step"], **{name: mean_of(rows) for name, rows in evaluation["rows"].items()}}
 
 
 def reward_means(evaluation: Evaluation) -> dict[str, float | None]:
-    return {label: _mean(scores) for label, scores in evaluation.get("rewards", {}).items()}
+    return {label: mean_of(scores) for label, scores in evaluation.get("rewards", {}).items()}
 
 
 def shown_means(evaluation: Evaluation) -> dict[str, float | None]:
@@ -64,7 +48,10 @@ def shown_means(evaluation: Evaluation) -> dict[str, float | None]:
 
 
 def deciding(evaluation: Evaluation) -> str:
-    return "accuracy" if has_accuracy(evaluation) else "reward"
+    """Returns the measure that a run is judged by. `score` is the mean of a metric whose full marks are not known."""
+    return (
+        "accuracy" if has_accuracy(evaluation) else "score" if "score" in evaluation.get("measures", ()) else "reward"
+    )
 
 
 def unscored(evaluation: Evaluation) -> int:
@@ -97,10 +84,33 @@ def best_step(evaluations: Sequence[Evaluation], among: Container[int]) -> int |
     return max(scored)[1] if scored else None
 
 
-def comparison(evaluations: Sequence[Evaluation], step: int | None = None) -> dict[str, Any] | None:
+def count_candidates(evaluations: Sequence[Evaluation]) -> int:
+    """Returns how many trained checkpoints there were to pick from by their held-out scores."""
+    return max(1, len({entry["step"] for entry in evaluations} - {0}))
+
+
+def comparison(
+    evaluations: Sequence[Evaluation], step: int | None = None, picked: bool = False
+) -> dict[str, Any] | None:
     """Compares a run's start with a later evaluation, if its log has both under the same conditions."""
     alike = comparable(evaluations, step)
-    return compare(alike) if len(alike) > 1 and alike[0]["step"] == 0 else None
+    if len(alike) < 2 or alike[0]["step"]:
+        return None
+    return compare(alike, count_candidates(evaluations) if picked else 1)
+
+
+def with_training(evaluation: Evaluation, history: Sequence[dict[str, Any]]) -> Evaluation:
+    """Adds what the lines of `metrics.jsonl` up to its step tell of why a run may not have learned."""
+    if not (lines := [line for line in history if line["step"] <= evaluation["step"]]):
+        return evaluation
+    training = {
+        "steps": len(lines),
+        "steps_with_update": sum(bool(line.get("grad_norm")) for line in lines),
+        "unscored_steps": sum(line["reward"] is None or math.isnan(line["reward"]) for line in lines),
+        "useful_groups": mean_of([line.get("useful_groups") for line in lines]),
+        "truncated": mean_of([line.get("completions/clipped_ratio") for line in lines]),
+    }
+    return evaluation | {"training": training}
 
 
 def _paired(before: Sequence[float | None], after: Sequence[float | None]) -> tuple[list[float], list[float]]:
@@ -108,48 +118,93 @@ def _paired(before: Sequence[float | None], after: Sequence[float | None]) -> tu
     return [b for b, _ in pairs], [a for _, a in pairs]
 
 
-def compare(evaluations: Sequence[Evaluation]) -> dict[str, Any]:
-    """Returns the contents of `eval.json`: the first evaluation against the last, on the rows scored in both."""
-    first, last = evaluations[0], evaluations[-1]
-    rows, parts = len(last["rows"]["reward"]), last.get("rewards", {})
+def _interval(measure: str, before: Sequence[float], after: Sequence[float], z: float = Z) -> tuple[Any, Any]:
+    interval = paired_accuracy_interval if measure in ("accuracy", "truncated") else reward_interval
+    return interval(before, after, z) or (None, None)
+
+
+def _changed(before: Sequence[float], after: Sequence[float]) -> int:
+    return sum(not math.isclose(b, a, abs_tol=1e-12) for b, a in zip(before, after))
+
+
+def compare(evaluations: Sequence[Evaluation], candidates: int = 1) -> dict[str, Any]:
+    """Returns the contents of `eval.json`: the first evaluation against the last, on the rows scored in both.
+
+    If the last was picked among several `candidates`, the gain's interval is widened for that.
+    """
+    first, last, z = evaluations[0], evaluations[-1], z_for_best_of(candidates)
+    rows, parts, measure = len(last["rows"]["reward"]), last.get("rewards", {}), deciding(last)
     # A total cannot be compared with one that lacks a part.
     same_parts = [all((first["rewards"][x][at] is None) == (parts[x][at] is None) for x in parts) for at in range(rows)]
     earlier = first["rows"] | {"reward": [x if same else None for x, same in zip(first["rows"]["reward"], same_parts)]}
     pairs = {name: _paired(earlier[name], values) for name, values in last["rows"].items() if name in earlier}
-    before: dict[str, Any] = means(first) | {name: _mean(pair[0]) for name, pair in pairs.items()}
-    after: dict[str, Any] = means(last) | {name: _mean(pair[1]) for name, pair in pairs.items()}
+    before: dict[str, Any] = means(first) | {name: mean_of(pair[0]) for name, pair in pairs.items()}
+    after: dict[str, Any] = means(last) | {name: mean_of(pair[1]) for name, pair in pairs.items()}
 
     def enough(name: str) -> bool:
         return rows - len(pairs[name][0]) <= MAX_UNSCORED * rows
 
-    gain: dict[str, float | None] = dict.fromkeys(("accuracy", "strict_accuracy", "reward"))
+    gain: dict[str, float | None] = dict.fromkeys(("accuracy", "strict_accuracy", "reward", measure))
     gain |= {name: after[name] - before[name] for name in gain if enough(name)}
-    gain["low"], gain["high"] = paired_accuracy_interval(*pairs["accuracy"]) if enough("accuracy") else (None, None)
-    gain["reward_low"], gain["reward_high"] = (enough("reward") and reward_interval(*pairs["reward"])) or (None, None)
+    for name in ("accuracy", "reward", measure):
+        prefix = "" if name == "accuracy" else f"{name}_"
+        gain[f"{prefix}low"], gain[f"{prefix}high"] = _interval(name, *pairs[name], z) if enough(name) else (None, None)
     reward_pairs = {label: _paired(first["rewards"][label], scores) for label, scores in parts.items()}
-    was, now = pairs[deciding(last)]
+    was, now = pairs[measure]
+    base = first.get("base") or (first if first.get("model", "base") == "base" else None)
     return {
         "rows": rows,
         "judged_by": last["judged_by"],
+        "models": {"before": first.get("model"), "after": last.get("model")},  # not known before format 4
+        "base": before if base is first else base and means(base),
         "before": before,
         "after": after,
         "gain": gain,
+        "candidates": candidates,
         "history": [means(evaluation) for evaluation in evaluations],
         "measures": meaningful(last),
-        "rewards": {label: {"before": _mean(b), "after": _mean(a)} for label, (b, a) in reward_pairs.items()},
+        "rewards": {label: {"before": mean_of(b), "after": mean_of(a)} for label, (b, a) in reward_pairs.items()},
         "unscored": rows - len(was) if "rewards" in last else None,  # format 1 counted them as 0
         "scheduled": last.get("scheduled", []),
-        "changed": sum(not math.isclose(b, a, abs_tol=1e-12) for b, a in zip(was, now)),
+        "changed": _changed(was, now),
+        "length": _effects_of_length(earlier, last["rows"], measure, z) if enough(measure) else None,
+        "also": {name: x for name in last.get("also", {}) if (x := _compare_other_set(name, base, first, last))},
+        **{key: last.get(key) for key in DESCRIPTIONS},
     }
 
 
-def reward_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float] | None:
-    """Returns the 95% interval of the gain in reward.
+def _effects_of_length(before: dict[str, Any], after: dict[str, Any], measure: str, z: float) -> dict[str, Any]:
+    """Says how much of a gain is from replies that were cut off before, and whether replies have stopped ending."""
+    rows = zip(before[measure], after[measure], before["truncated"], after["truncated"])
+    scored = [(b, a, a > b and was_cut > is_cut) for b, a, was_cut, is_cut in rows if b is not None and a is not None]
+    was, otherwise = [b for b, _, _ in scored], [b if by_finishing else a for b, a, by_finishing in scored]
+    low, _ = _interval(measure, was, otherwise, z)
+    return {
+        "gained_by_finishing": sum(by_finishing for _, _, by_finishing in scored),
+        "clear_without_those": low is not None and low > 0 and _changed(was, otherwise) >= MIN_CHANGED,
+        "stopped_ending": _interval("truncated", before["truncated"], after["truncated"])[0] > 0,
+    }
 
-    A reward with two values is an accuracy in other units, and the t interval is too narrow for one.
-    """
-    values = {*before, *after}
-    if len(values) != 2 or len(before) < 5:
-        return paired_mean_interval(before, after)
-    low, high = paired_accuracy_interval(before, after)
-    return low * (max(values) - min(values)), high * (max(values) - min(values))
+
+def _compare_other_set(
+    name: str, base: Evaluation | None, first: Evaluation, last: Evaluation
+) -> dict[str, Any] | None:
+    entry = last["also"][name]
+
+    def since(earlier: Evaluation | None) -> dict[str, Any] | None:
+        other = (earlier or {}).get("also", {}).get(name)
+        if not other or other["conditions"] != entry["conditions"]:
+            return None
+        was, now = _paired(other["scores"], entry["scores"])
+        low, high = _interval(entry["measure"], was, now) if was else (None, None)
+        lost = high is not None and high < 0 and _changed(was, now) >= MIN_CHANGED
+        return {"rows": len(was), "before": mean_of(was), "after": mean_of(now), "interval": [low, high], "lost": lost}
+
+    if not (found := since(first)):
+        return None
+    of_base = since(base) or {}
+    return found | {
+        "measure": entry["measure"],
+        "base": of_base.get("before"),
+        "lost_since_base": of_base.get("lost", False),
+    }

@@ -20,7 +20,7 @@ def write(run: Path, step: int, ids: Iterable[str]) -> None:
 
 
 def read(run: Path, step: int = 0) -> frozenset[str] | None:
-    """Returns the ids of all rows trained on up to `step` at least; None if the run has no sound record of that."""
+    """Returns the hashes of all rows trained on up to `step` at least; None if the run has no sound record of that."""
     try:
         record = json.loads((run / FILE).read_bytes())
         sound = record["step"] >= step and record["sha256"] == _checksum(record["step"], record["ids"])

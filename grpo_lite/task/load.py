@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from grpo_lite.base.errors import InputError
 from grpo_lite.base.worker import Snapshot
 from grpo_lite.data.dataset import Dataset, Example, Splits, build_dataset, read_splits, tell_apart_by_columns
-from grpo_lite.data.pitfalls import pitfalls
+from grpo_lite.data.pitfalls import pitfalls, require_learnable
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.environments.tool_workers import ToolWorkers
-from grpo_lite.migrations.rows import needs_of_run
+from grpo_lite.migrations.rows import began_before_format_4, needs_of_run
 from grpo_lite.migrations.template_date import with_the_runs_date
 from grpo_lite.recipe.schema import Recipe
 from grpo_lite.rewards.rubric import Rubric
-from grpo_lite.rewards.trial import check_full_marks, try_rewards
+from grpo_lite.rewards.trial import find_abstaining, known_full_marks, try_rewards
 from grpo_lite.run import trained_rows
 from grpo_lite.run.folder import RunFolder
 
@@ -37,7 +37,10 @@ def open_task(recipe: Recipe, run: RunFolder | None = None, load_reward_models: 
     with contextlib.ExitStack() as stack:
         rubric = stack.enter_context(open_rubric(recipe))
         info = run.info() if run else None
-        splits = read_splits(recipe.data, needs_of_run(info, rubric) if info else rubric.needs, recipe.eval.limit)
+        is_old = bool(info and began_before_format_4(info))
+        needs = needs_of_run(info, rubric) if info else rubric.needs
+        needs = dataclasses.replace(needs, prompt_may_lack=bool(recipe.rollout.environment))
+        splits = read_splits(recipe.data, needs, recipe.eval.limit)
         if recipe.rollout.environment:
             tell_apart_by_columns(splits.train[1], splits.rows)
         snapshots = any(function.worker for function in rubric.all_functions)
@@ -54,18 +57,34 @@ def open_task(recipe: Recipe, run: RunFolder | None = None, load_reward_models: 
         recipe = recipe.with_length(len(dataset.train))
         rubric.steps = recipe.train.steps
         if not run:
-            _warn_of_pitfalls(splits, prompter, rubric)
+            _report_pitfalls(splits, prompter, rubric)
 
         tried = dataset.train[:: max(1, len(dataset.train) // 4)][:4]
         environments = _fresh_environments(runner, tried) if runner else None
         trials = try_rewards(rubric, [example.row for example in tried], prompter, load_reward_models, environments)
-        check_full_marks(rubric, trials, recipe.eval.full_marks)
+        if not runner:
+            find_abstaining(rubric, trials, splits.train[1], prompter)
 
+        from grpo_lite.planner.for_recipe import evaluation_cap
+        from grpo_lite.task.other_sets import open_other_sets
         from grpo_lite.task.sft_data import read_demonstrations
         from grpo_lite.task.task import Task
 
-        demonstrations = read_demonstrations(recipe, prompter, dataset.chosen, splits.rows) if recipe.sft else ()
-        yield Task(recipe, config, prompter, rubric, runner, splits, dataset, trials, demonstrations)
+        task = Task(
+            recipe,
+            config,
+            prompter,
+            rubric,
+            runner,
+            splits,
+            dataset,
+            trials,
+            read_demonstrations(recipe, prompter, dataset.chosen, splits.rows, splits.rules) if recipe.sft else (),
+            eval_cap=evaluation_cap(recipe, config),
+            full_marks=known_full_marks(rubric, trials, recipe.eval.full_marks, may_be_a_default=is_old),
+            samples_held_out=bool(runner and not is_old and _begin_alike(runner, dataset.eval)),
+        )
+        yield dataclasses.replace(task, also=open_other_sets(stack, task, load_reward_models))
 
 
 @contextlib.contextmanager
@@ -149,10 +168,12 @@ def _without_inherited_rows(dataset: Dataset, starting_adapter: str | None) -> D
     return narrowed
 
 
-def _warn_of_pitfalls(splits: Splits, prompter: Prompter, rubric: Rubric) -> None:
+def _report_pitfalls(splits: Splits, prompter: Prompter, rubric: Rubric) -> None:
     grader = next((x for x in rubric.gold_rewards if "answer" in x.columns), None)
     as_text = grader is not None and grader.reward.name == "exact_match"
-    for warning in pitfalls(splits.train[1], prompter, grader.gold_of if grader else None, as_text):
+    findings = pitfalls(splits.train[1], prompter, grader.gold_of if grader else None, as_text)
+    require_learnable(findings)
+    for warning in findings:
         log.warning("%s", warning)
 
 
@@ -162,3 +183,13 @@ def _fresh_environments(runner: "EpisodeRunner", examples: Sequence[Example]) ->
     if failure := next((episode.failure for (episode,) in batch.episodes if episode.failure), None):
         raise InputError(f"The environment failed in a trial, straight after its reset: {failure}")
     return [episode.snapshot for (episode,) in batch.episodes]
+
+
+def _begin_alike(runner: "EpisodeRunner", held_out: Sequence[Example]) -> bool:
+    """Whether most held-out episodes of an environment begin with the same prompt as another, after their resets."""
+    if not runner.settings.environment or len(tried := held_out[:16]) < 2:
+        return False
+    if 2 * len({x.row.prompt_text for x in tried}) > len(tried):
+        return False
+    with runner.begin(tried, [(0,)] * len(tried), 1, held_out=True) as batch:
+        return 2 * len({tuple(prompt) for prompt in batch.prompts}) <= len(tried)

@@ -27,6 +27,7 @@ class ScoredGroup:
     group: Group | None = None
     inputs: Sequence[RewardInput] = ()
     counts: Sequence[Mapping[str, int]] = ()  # of what happened in each episode
+    failed: Sequence[str] = ()  # the rewards that failed on the whole group, which is then not scored
 
     def teaches(self, mask_truncated: bool) -> bool:
         """Whether any completion with an advantage is left in the loss."""
@@ -79,6 +80,7 @@ def score_groups(
                 lengths=[completion.length for completion in group.completions],
                 truncated=[completion.truncated for completion in group.completions],
                 logged=scores.metrics,
+                failed=scores.failed[at],
                 group=group,
                 inputs=inputs[at],
                 counts=[episode.counts for episode in group.episodes],

@@ -14,8 +14,11 @@ from grpo_lite.data.cells import BadRow, cell
 from grpo_lite.data.dataset import Example
 from grpo_lite.data.messages import Messages, read_prompt
 from grpo_lite.data.prompts import Prompter
+from grpo_lite.data.questions import question_of
 from grpo_lite.data.rows import Needs, Row, read_rows, report
+from grpo_lite.data.rules import ReadingRules
 from grpo_lite.environments.chat_format import ChatFormat
+from grpo_lite.migrations.demonstrations import demonstrations_kept
 from grpo_lite.recipe.schema import Recipe, sources_of
 from grpo_lite.rollout.trajectory import Trajectory
 
@@ -27,11 +30,11 @@ class Demonstration:
     example: Example  # its prompt
     turns: Messages
     trajectory: Trajectory
-    teaches: frozenset[str] = frozenset()  # the ids of the rows that ask what it answers
+    teaches: frozenset[str] = frozenset()  # the `Row.question`s that it answers
 
 
 def read_demonstrations(
-    recipe: Recipe, prompter: Prompter, held_out: Sequence[Example], all_rows: Sequence[Row]
+    recipe: Recipe, prompter: Prompter, held_out: Sequence[Example], all_rows: Sequence[Row], rules: ReadingRules
 ) -> list[Demonstration]:
     """Reads the demonstrations whose questions are not held out.
 
@@ -46,20 +49,25 @@ def read_demonstrations(
     for source in sources_of(sft.data):
         same = source in sources_of(recipe.data.train)  # then it is read in the same way
         data = recipe.data.model_copy(update=({"last_reply": "continue"} if same and not sft.prompt else settings))
-        name, rows = read_rows(source, data, Needs([sft.completion] if sft.completion else ()))
+        name, rows = read_rows(source, data, Needs([sft.completion] if sft.completion else (), rules=rules))
         problems, kept = [], []
         for row in rows:
             try:
-                row.by_columns = all_rows[0].by_columns
+                row.by_columns, row.by_system = all_rows[0].by_columns, all_rows[0].by_system
                 made = _demonstration(row, recipe, chat_format)
                 alike = (x for question in _questions(made.example.row, made.turns) for x in asking.get(question, ()))
-                kept.append(dataclasses.replace(made, teaches=frozenset({made.example.id, *(x.id for x in alike)})))
+                kept.append(
+                    dataclasses.replace(made, teaches=frozenset({made.example.question, *(x.question for x in alike)}))
+                )
             except (BadRow, InputError) as error:
                 problems.append(f"{row.where}: {error}")
         report(name, problems, recipe.data, len(kept))
         found += kept
-    asked = {example.id for example in held_out}
-    kept = [x for x in found if asked.isdisjoint(x.teaches)]
+    if rules.holds_out_by_question:
+        asked = {example.question for example in held_out}
+        kept = [x for x in found if asked.isdisjoint(x.teaches)]
+    else:
+        kept = [found[at] for at in demonstrations_kept([(x.example.row, x.turns) for x in found], held_out, all_rows)]
     if not kept:
         raise InputError(
             "Every question in sft.data is also held out. Give other demonstrations, or other rows as data.eval."
@@ -70,10 +78,12 @@ def read_demonstrations(
 
 
 def _questions(row: Row, later: Sequence[dict] = ()) -> list[str]:
-    """Returns all that the user has said by each turn, the same whether it is stored as text or as a conversation."""
+    """Returns a hash of all that the user has said by each turn."""
     messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
     first, *others = ([x["content"] for x in part if x["role"] == "user"] for part in (messages, *([x] for x in later)))
-    return [" ".join(" ".join(texts).casefold().split()) + row.task for texts in itertools.accumulate([first, *others])]
+    turns = itertools.accumulate([first, *others])
+    system = [x["content"] for x in messages if x["role"] == "system" and row.by_system]
+    return [question_of(" ".join(system + texts), False, row.task) for texts in turns]
 
 
 def _demonstration(row: Row, recipe: Recipe, chat_format: ChatFormat) -> Demonstration:

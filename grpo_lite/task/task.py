@@ -1,8 +1,8 @@
 """A task: the rows, the environment and the rewards of a recipe. `task.load.open_task` makes one."""
 
 import dataclasses
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from grpo_lite.data.dataset import Dataset, Example, Splits
@@ -30,6 +30,10 @@ class Task:
     dataset: Dataset  # the same, split and tokenised
     trials: Sequence[Trial] = ()  # what each reward gave to gold answers and to empty replies
     demonstrations: Sequence[Demonstration] = ()
+    eval_cap: int = 0  # on a held-out reply
+    full_marks: float | None = None  # the metric's highest score, if that is known
+    samples_held_out: bool = False  # greedy replies would all be alike, since the held-out prompts are
+    also: Mapping[str, "Task"] = field(default_factory=dict)  # other held-out sets, by name
 
     @property
     def train(self) -> list[Example]:
@@ -47,8 +51,10 @@ class Task:
         seed: tuple[int, ...],
         *,
         temperature: float | None = None,
+        max_new_tokens: int | None = None,
         phase: Phase = "rollout",
         step: int | None = None,
+        held_out: bool = False,
     ) -> Rollout:
         """Samples `n` completions for each example of this process's share.
 
@@ -57,10 +63,13 @@ class Task:
         params = dataclasses.replace(sampling_params(self.recipe, self.prompter), group_size=n)
         if temperature is not None:
             params = dataclasses.replace(params, temperature=temperature)
+        if max_new_tokens is not None:
+            extra = max_new_tokens - self.recipe.rollout.max_new_tokens
+            params = dataclasses.replace(params, max_new_tokens=params.max_new_tokens + extra)
         mine = engine.world.share_of(examples)
         seeds = engine.world.share_of([(*seed, at) for at in range(len(examples))])
         if self.episode_runner:
-            with self.episode_runner.begin(mine, seeds, n) as episodes:
+            with self.episode_runner.begin(mine, seeds, n, max_new_tokens, held_out) as episodes:
                 return engine.sample(episodes, params, phase)
 
         def start_slow_rewards(at: int, group: Group) -> None:

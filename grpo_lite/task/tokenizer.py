@@ -1,5 +1,6 @@
 """Which tokenizer, chat template and stop ids a recipe uses. A run keeps a copy of any but the base model's."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -75,8 +76,9 @@ def _other_template(recipe: Recipe, run: RunFolder) -> str | None:
     asked, trained = recipe.model.chat_template, run.recorded_recipe().model.chat_template
     copy = run.path / COPY / "chat_template.jinja"
     if asked and trained and Path(asked).name == Path(trained).name:
-        if Path(asked).is_file() and copy.is_file() and _read_template(Path(asked)) != _read_template(copy):
-            log.warning("%s has changed since the run began. The run keeps its own copy, %s.", asked, copy)
+        with contextlib.suppress(InputError):  # the run does not need the file
+            if _read_template(Path(asked)) != _read_template(copy):
+                log.warning("%s has changed since the run began. The run keeps its own copy, %s.", asked, copy)
         return None
     return asked
 

@@ -15,7 +15,7 @@ class PromptSampler:
     def __init__(self, dataset: Dataset, seed: int) -> None:
         self.order, self.seed = dataset.order(seed), seed
         self.position = 0  # prompts drawn in whole steps
-        self.drawn: set[str] = set()  # the ids of their rows
+        self.drawn: set[str] = set()  # their `Row.question`s
         self.pending: list[Example] = []  # drawn in the step under way
 
     def next(self, count: int) -> tuple[list[Example], tuple[int, ...]]:
@@ -28,7 +28,7 @@ class PromptSampler:
     def observe(self, groups: Sequence[ScoredGroup]) -> None:
         """Ends a step, given a scored group for each example drawn in it. A step that fails leaves no trace."""
         assert len(groups) == len(self.pending)
-        self.drawn.update(example.id for example in self.pending)
+        self.drawn.update(example.question for example in self.pending)
         self.position += len(self.pending)
         self.pending = []
 

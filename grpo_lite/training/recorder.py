@@ -69,9 +69,6 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         self.trackers.close()
 
-    def evaluated_steps(self, conditions: str) -> set[int]:
-        return {entry["step"] for entry in self.evaluations if entry.get("conditions") == conditions}
-
     def add_step(self, step: int, completions: Sequence[dict[str, Any]], metrics: dict[str, Any]) -> None:
         self.history.append({"step": step} | metrics)
         self.folder.append(COMPLETIONS, completions)
@@ -81,6 +78,7 @@ class Recorder:
         self._warn()
 
     def add_evaluation(self, evaluation: dict[str, Any]) -> None:
+        evaluation = results.with_training(evaluation, self.history)
         self.folder.append(EVALUATIONS, [evaluation])
         self.evaluations.append(evaluation)
         self._write_comparison()

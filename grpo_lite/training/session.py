@@ -15,6 +15,7 @@ from grpo_lite.run.results import Evaluation
 from grpo_lite.task.scoring import ScoredGroup
 from grpo_lite.task.task import Task
 from grpo_lite.training.checkpointing import snapshot
+from grpo_lite.training.dead_rewards import DeadRewards
 from grpo_lite.training.interrupts import Signals
 from grpo_lite.training.metrics import completion_lines
 from grpo_lite.training.prompt_sampler import PromptSampler
@@ -37,8 +38,9 @@ class Session:
         self.saved_step, self.saved_sft_step = self.step, 0
         self.updates_on_record = self.engine.optimizer.steps
         self.evaluator = Evaluator(self.engine, self.task, self.task.held_out)
-        recorder, conditions = self.recorder, self.evaluator.conditions
-        self.evaluated = self.engine.world.on_main(lambda: recorder.evaluated_steps(conditions) if recorder else set())
+        self.dead_rewards = DeadRewards(self.task.rubric)
+        earlier = self.recorder.evaluations if self.recorder else []
+        self.evaluated = self.engine.world.on_main(lambda: {x["step"] for x in earlier if self.evaluator.is_current(x)})
         self.start_is_fresh = False  # whether this process has measured the starting model
         taught = (demonstration.teaches for demonstration in self.task.demonstrations)
         self.rows_trained_before = trained_rows.inherited(self.recipe.model.adapter).union(*taught)

@@ -36,7 +36,7 @@ from grpo_lite.training.watcher import Watcher
 
 log = logging.getLogger(__name__)
 
-READING = 2  # the version of the rules by which a new run reads its rows
+READING = 3  # the version of the rules by which a new run reads its rows
 
 
 @contextlib.contextmanager

@@ -50,8 +50,8 @@ class ColdStart:
         session, adapter = self.session, self.engine.policy.adapter
         self._resume()
         if session.task.held_out and not self.engine.world.on_main(lambda: self._has_evaluated(0)):
-            session.watcher.busy(f"Evaluating the base model on {len(session.task.held_out)} held-out rows")
-            self._record(session.evaluator.evaluate_start(), 0)
+            session.watcher.busy(f"Evaluating the model before SFT on {len(session.task.held_out)} held-out rows")
+            self._record(session.evaluator.evaluate_before_sft(), 0)
         try:
             while self.step < self.steps:
                 self._take_step()
@@ -75,8 +75,7 @@ class ColdStart:
             self._record(session.evaluate(0, "the model after SFT"), self.steps)
 
     def _has_evaluated(self, step: int) -> bool:
-        conditions = self.session.evaluator.conditions
-        return any((x["step"], x.get("conditions")) == (step, conditions) for x in self.folder.read(EVALUATIONS))
+        return any(x["step"] == step and self.session.evaluator.is_current(x) for x in self.folder.read(EVALUATIONS))
 
     def _record(self, evaluation: results.Evaluation, step: int) -> None:
         if self.session.recorder:
@@ -84,7 +83,7 @@ class ColdStart:
             if result := results.comparison(self.folder.read(EVALUATIONS)):
                 write_whole(self.folder.path / "eval.json", to_json(result, indent=2))
             if not step:
-                self.session.watcher.evaluated(evaluation, "the base model")
+                self.session.watcher.evaluated(evaluation, "before SFT")
 
     def _resume(self) -> None:
         def newest() -> checkpoints.Checkpoint | None:

@@ -15,6 +15,7 @@ from grpo_lite.engine.training_sample import Sample, with_logp_old
 from grpo_lite.objective import Objective, group_advantages, token_weights
 from grpo_lite.recipe.schema import Loss
 from grpo_lite.task.scoring import ScoredGroup, reward_matrix
+from grpo_lite.training.dead_rewards import unscored
 from grpo_lite.training.metrics import Meter, step_metrics
 from grpo_lite.training.session import Session
 from grpo_lite.training.sft import ColdStart
@@ -28,6 +29,7 @@ def train(session: Session, on_step: Callable[[dict[str, Any]], object] | None =
     session.evaluate_and_save()
     while session.step < steps:
         take_step(session)
+        session.dead_rewards.stop_if_lasting()
         if on_step and not session.call_back(on_step) and session.step < steps:
             return session.stop_early()
         session.evaluate_and_save()
@@ -44,6 +46,8 @@ def take_step(session: Session) -> None:
 
     with meter.phase("rollout"):
         sampled, groups = sample_groups(session, meter)
+    if a_reward_is_dead := session.dead_rewards.find(sampled):
+        sampled, groups = unscored(sampled), unscored(groups)
 
     with meter.phase("update"):
         samples = with_advantages(groups, loss, recipe.rollout.max_new_tokens)
@@ -55,7 +59,8 @@ def take_step(session: Session) -> None:
             # The first pass is on-policy, so it gives the old log-probs for the later ones at no cost.
             samples = with_logp_old(samples, gradients[0].logprobs)
             session.signals.hold()  # the weights change now: Ctrl-C waits until the step is on record
-            engine.optim_step(gradients[-1], lr)
+            if not a_reward_is_dead:
+                engine.optim_step(gradients[-1], lr)
 
     session.record(sampled, step_metrics(sampled, gradients, meter, lr, loss))
 

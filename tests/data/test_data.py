@@ -54,7 +54,8 @@ FORMS = {
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 @pytest.mark.parametrize("name", FORMS)
 def test_files_as_people_save_them(tmp_path, name, encoding):
-    assert read(saved(tmp_path, name, FORMS[name], encoding)) == ROWS
+    named = encoding if encoding in ("utf-16-le", "cp1252") else None  # these have no byte-order mark
+    assert read(saved(tmp_path, name, FORMS[name], encoding), encoding=named) == ROWS
 
 
 def test_parquet_saved_folders_and_the_hub_loader(tmp_path):

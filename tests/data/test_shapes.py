@@ -1,6 +1,7 @@
 """Data as people publish it. The files in fixtures/data are of our own making."""
 
 import bz2
+import contextlib
 import datetime
 import gzip
 import json
@@ -65,7 +66,12 @@ FIRST_ROWS = [
         "A. 3\nB. 4\nWhat is 2 + 1?",
         "A",
     ),
-    ("index_gold.jsonl", [CHOICE, "data.choices=choices"], "What is 2 + 1?\n\nA. 2\nB. 3", "B"),
+    (
+        "index_gold.jsonl",
+        [CHOICE, "data.choices=choices", "data.choice_answers=from_0"],
+        "What is 2 + 1?\n\nA. 2\nB. 3",
+        "B",
+    ),
     ("nested.jsonl", [], user("What is 2 + 1?"), "3"),
     ("nested.jsonl", ["data.answer=reward_model.ground_truth"], user("What is 2 + 1?"), "3"),
     ("nums.jsonl", ["rewards=[countdown]"], "Make 3 from 2 and 1.", None),
@@ -119,7 +125,7 @@ def test_any_item_of_a_gold_list_counts(caplog):
     assert (
         scores(sort, ["[1, 2]", "1"], TEXT, "data.list_answers=whole") == [1, 0] and "list_answers" not in caplog.text
     )
-    assert scores(sort, ["[1, 2]", "1"], TEXT)[1] == 1 and "data.list_answers=whole" in caplog.text
+    assert scores(sort, ["[1, 2]", "1"], TEXT, "data.list_answers=any")[1] == 1
 
 
 @pytest.mark.parametrize(
@@ -144,7 +150,7 @@ WARNINGS = [
     ("body.jsonl", [], "'body' looks like a part of the question"),
     ("alpaca.jsonl", ["data.prompt=instruction", "data.answer=output"], "'input' looks like"),
     ("options.jsonl", [CHOICE], "data.choices=options"),
-    ("body.jsonl", ["data.template={bdy} {prompt}"], "sees '{bdy}' as it stands"),
+    ("body.jsonl", ["data.template={bdy} {prompt}", "data.hidden=[body]"], "sees '{bdy}' as it stands"),
     ("solved_chat.jsonl", [], "data.last_reply=drop"),
     ("rendered.jsonl", [], "data.chat=false"),
     ("tok.jsonl", [], "control token. Remove it"),
@@ -168,11 +174,14 @@ WARNINGS = [
 
 
 @pytest.mark.parametrize(("source", "sets", "message"), WARNINGS, ids=[case[2] for case in WARNINGS])
-def test_check_warns_of_a_task_that_cannot_be_learned(source, sets, message, caplog):
+def test_check_refuses_or_warns_of_a_task_that_cannot_be_learned(source, sets, message, caplog):
     import re
 
-    checked(source if isinstance(source, str) else write("a.jsonl", *source), *sets)
-    assert re.search(message, caplog.text)
+    only_warned = ("Remove it", "its own gold", "worked solutions", "same place", "is a chat already", "{bdy}")
+    is_warning = any(words in message for words in only_warned)
+    with contextlib.nullcontext() if is_warning else pytest.raises(InputError, match=message):
+        checked(source if isinstance(source, str) else write("a.jsonl", *source), *sets)
+    assert not is_warning or re.search(message, caplog.text)
 
 
 @pytest.mark.parametrize("name", ["tools.jsonl", "tool_history.jsonl"])
@@ -219,7 +228,7 @@ def test_spreadsheets(suffix):
         )
         dates = [["question", "answer"], ["Three quarters?", datetime.date(2024, 3, 4)], ["One?", 1]]
         pandas.DataFrame(dates).to_excel(book, sheet_name="Week 2", header=False, index=False)
-    assert rows(name) == READ
+    assert rows(f"{{path: {name}, sheet: Week 1}}") == READ
     for sheet, message in (("Week 2", "row 2: .*is a date"), ("Week2", "Did you mean 'Week 2'")):
         with pytest.raises(InputError, match=message):
             rows(f"{{path: {name}, sheet: {sheet}}}")

@@ -33,7 +33,7 @@ def test_text_stays_text_through_overrides_and_the_resolved_file(recipe, text):
     assert load_recipe(recipe) == loaded
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_recipes_as_people_save_them(recipe, encoding):
     clean = load_recipe(recipe)
     recipe.write_bytes(("\r\n" + MINIMAL.replace("\n", "  \r\n\r\n")).encode(encoding))
@@ -89,6 +89,12 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
 def test_bad_files(recipe, text, message):
     recipe.write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=message):
+        load_recipe(recipe)
+
+
+def test_a_recipe_in_an_unmarked_encoding_is_refused(recipe):
+    recipe.write_bytes(MINIMAL.encode("cp1252"))
+    with pytest.raises(InputError, match="line 4: .*Save it as UTF-8"):
         load_recipe(recipe)
 
 

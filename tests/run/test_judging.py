@@ -10,8 +10,9 @@ import tiny
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.report.verdict import verdict
 from grpo_lite.report.warning_signs import all_findings
+from grpo_lite.rewards.trial import Trial
 from grpo_lite.rollout import decoder
-from grpo_lite.run import results
+from grpo_lite.run import intervals, results
 
 
 @pytest.mark.parametrize("rows", [20, 100, 400])
@@ -20,7 +21,7 @@ def test_the_accuracy_interval_covers_the_truth(rows, gained, lost):
     rng, covered = random.Random(0), 0
     for _ in range(2000):
         pairs = rng.choices([(0, 1), (1, 0), (1, 1)], [gained, lost, 1 - gained - lost], k=rows)
-        low, high = results.paired_accuracy_interval(*zip(*pairs))
+        low, high = intervals.paired_accuracy_interval(*zip(*pairs))
         covered += low <= gained - lost <= high
     assert covered / 2000 >= 0.925
     assert covered / 2000 <= 0.975 or rows * (gained + lost) < 20  # with few changed rows it is cautious
@@ -31,7 +32,7 @@ def test_the_reward_interval_covers_the_truth(rows):
     rng, covered = random.Random(0), 0
     for _ in range(2000):
         before = [rng.uniform(0, 10) for _ in range(rows)]
-        low, high = results.paired_mean_interval(before, [value + rng.gauss(0.3, 1) for value in before])
+        low, high = intervals.paired_mean_interval(before, [value + rng.gauss(0.3, 1) for value in before])
         covered += low <= 0.3 <= high
     assert 0.93 <= covered / 2000 <= 0.97
 
@@ -54,7 +55,7 @@ def test_lenient_strict_pass_at_k_and_majority(cli, project, monkeypatch):
     greedy = ["#### 1", "so 2", "3", "no"]
     sampled = ["1", "1.0", "5", "2", "7", "7", "3", "8", "none", "9", "9", "9"]
     replies = iter(greedy + sampled)
-    monkeypatch.setattr("grpo_lite.task.load.try_rewards", lambda *_: [])
+    monkeypatch.setattr("grpo_lite.task.load.try_rewards", lambda *_: [Trial("numeric_answer", 1, [], [])])
     monkeypatch.setattr(Prompter, "decode", lambda *_: next(replies))
     scores = json.loads(cli("eval", "recipe.yaml", "--json", "--samples", 3, sets=["data.eval=held.csv"]).out)
     expected = {
@@ -83,7 +84,6 @@ def gamed(completions, **_): return [3 * sum(c in "abcdefghijklmnopqrstuvwxyz" f
         (["rewards=[valid_json]"], "too hard", "rollout.group_size"),
         (["rewards=[{name: regex, args: {pattern: ''}}]"], "too easy", "rollout.dynamic_sampling"),
         (["rewards=[faults.py:always]"], "flat", "always averages 1. If that is near its best"),
-        (["rewards=[faults.py:never]"], "unscored", "grpo-lite check"),
         (["rewards=[mine.py:letters, think_format]"], "constant think_format", "grpo-lite check"),
         (["rollout.max_new_tokens=2"], "truncated", "rollout.max_new_tokens"),
         (["train.learning_rate=0.3"], "kl", "train.learning_rate"),

@@ -18,7 +18,7 @@ from grpo_lite.rollout.decoder import Decoder
 
 pytestmark = pytest.mark.usefixtures("project")
 
-SETTINGS = ["data.eval=held.jsonl", "eval.limit=20", "eval.metric=metric.py:odd"]
+SETTINGS = ["data.eval=held.jsonl", "eval.limit=20", "eval.metric=metric.py:odd", "eval.full_marks=1"]
 
 
 @pytest.fixture(scope="module")

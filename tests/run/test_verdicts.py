@@ -176,8 +176,8 @@ def test_the_metric_decides_accuracy_and_training_does_not_run_it(cli, train, ev
     def check(*sets, status=0):
         return cli("check", "recipe.yaml", sets=["rewards=[own.py:judge, own.py:half]", *sets], status=status).err
 
-    assert "Set eval.full_marks" in check("eval.metric=judge", status=2)
-    assert "accuracy will always be 0" in check("eval.metric=half")
+    assert "Set eval.full_marks" in check("eval.metric=judge", "eval.full_marks=1", status=2)
+    assert "accuracy will always be 0" in check("eval.metric=half", "eval.full_marks=1")
     assert "Did you mean 'judge'" in check("eval.metric=jugde", status=2)
 
 
@@ -269,11 +269,11 @@ def test_a_recipe_that_was_cut_short_never_takes_defaults(cli, train):
     assert "it lacks train" in cli("export", "old/run", "--out", "old/out", status=2).err
 
 
-def test_the_best_checkpoint_is_said_to_flatter(cli, train):
+def test_the_best_checkpoints_interval_allows_for_the_pick(cli, train):
     train("eval.every=2")
-    assert "somewhat too high" in cli("eval", "run", "--checkpoint", "best").out
+    assert "a pick among 2" in cli("eval", "run", "--checkpoint", "best").out
     cli("export", "run", "--checkpoint", "best", "--out", "out")
-    assert "somewhat too high" in tiny.read("out/README.md")
+    assert "a pick among 2" in tiny.read("out/README.md")
 
 
 @pytest.mark.parametrize("through", ["an imported file", "the environment"])
@@ -311,7 +311,7 @@ def test_an_export_is_of_the_policy_that_was_trained(cli, train):
 
 def test_a_metric_that_gives_full_marks_to_empty_replies_is_warned_of(cli):
     tiny.write("own.py", "def judge(completions, **_):\n    return [1 + 9 * ('splendid' in c) for c in completions]")
-    assert "to empty replies" in cli("check", "recipe.yaml", sets=["eval.metric=own.py:judge"]).err
+    assert "to empty replies" in cli("check", "recipe.yaml", sets=["eval.metric=own.py:judge", "eval.full_marks=1"]).err
     assert (
         "to empty replies"
         not in cli("check", "recipe.yaml", sets=["eval.metric=own.py:judge", "eval.full_marks=10"]).err

@@ -218,7 +218,7 @@ def test_a_template_file_its_variables_stop_texts_and_min_p_reach_every_command(
 
 
 def test_bad_templates_and_variables(cli, no_weights):
-    for text, cause in (("{% for m in messages %}", "not valid Jinja"), ("Hello", "no chat template")):
+    for text, cause in (("{% for m in messages %}", "not valid Jinja"), ("Hello", "not a chat template")):
         tiny.write("mine.jinja", text)
         assert cause in cli("check", "recipe.yaml", sets=NO_THINKING, status=2).err
     assert "is not a file" in cli("check", "recipe.yaml", sets=["model.chat_template=gone.jinja"], status=2).err

@@ -17,7 +17,7 @@ def recorded(run):
 
 
 def trained_on(run):
-    return {Row("", line["prompt"], None, {}).id for line in tiny.lines(f"{run}/completions.jsonl")}
+    return {Row("", line["prompt"], None, {}).question for line in tiny.lines(f"{run}/completions.jsonl")}
 
 
 def test_rows_drawn_in_another_order_are_recorded_across_a_resume(project, monkeypatch):

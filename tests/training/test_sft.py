@@ -115,8 +115,8 @@ def test_a_held_out_conversation_is_no_demonstration_and_a_demonstrated_row_is_n
     rows = [{"messages": said("Hi", "Hello.", f"{n} + 1?", str(n + 1))} for n in range(20)]
     checked = demonstrations_of(rows, "data={train: demos.jsonl}", "rewards=[numeric_answer]")
     taught = frozenset().union(*(x.teaches for x in checked.demonstrations))
-    assert len(checked.demonstrations) == 16 and all(x.id in taught for x in checked.dataset.train)
-    assert not any(x.id in taught for x in checked.dataset.eval)
+    assert len(checked.demonstrations) == 16 and all(x.question in taught for x in checked.dataset.train)
+    assert not any(x.question in taught for x in checked.dataset.eval)
 
 
 def test_a_completion_column_is_the_target_after_a_prompt_of_several_turns():
