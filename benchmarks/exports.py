@@ -38,7 +38,8 @@ def main(run: Path) -> None:
             f"{name}: {sum(numeric_answer(replies, [e.row.answer for e in examples])) / len(examples):.0%}", flush=True
         )
 
-    trained = json.loads((run / "eval.json").read_bytes())["after"]["accuracy"]
+    scores = json.loads((run / "eval.json").read_bytes())["after"]
+    trained = scores.get("accuracy_within_cap", scores["accuracy"])
     print(f"trained policy: {trained:.0%} of {len(examples)} rows")
     for kind, original in (("adapter", False), ("merged", False), ("merged", True), ("gguf", False)):
         with tempfile.TemporaryDirectory() as scratch:
