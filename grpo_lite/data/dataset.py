@@ -225,14 +225,18 @@ def _with_given_rows(
 ) -> Dataset:
     assert splits.eval
     source, rows = splits.eval
-    held_out = tokenise(source, pick_rows(rows, eval_limit), prompter)
-    if overlap := [example.row.where for example in held_out if example.is_in(seen)]:
+    return Dataset(train, tokenise(source, pick_rows(rows, eval_limit), prompter), seen, splits.weights)
+
+
+def report_overlap(splits: Splits, dataset: Dataset) -> None:
+    """Warns of the rows that were meant to be held out, but occur in training."""
+    held_out = dataset.chosen
+    if splits.eval and (overlap := [example.row.where for example in held_out if example.is_in(dataset.seen)]):
         none_left = " That leaves none: without data.eval, a fifth of the data is held out."
         log.warning(
             "%d of %d evaluation rows also occur in training (%s, first at %s), so they are not evaluated.%s",
-            *(len(overlap), len(held_out), source, overlap[0], none_left if len(overlap) == len(held_out) else ""),
+            *(len(overlap), len(held_out), splits.eval[0], overlap[0], "" if dataset.eval else none_left),
         )
-    return Dataset(train, held_out, seen, splits.weights)
 
 
 def pick_rows(rows: Sequence[Row], count: int) -> list[Row]:

@@ -19,14 +19,20 @@ def held_out_rows(run: RunFolder, step: int, task: Task) -> list[Example]:
     if seen is None:
         seen = _training_split(run, task)
     seen |= trained_rows.inherited(recipe.model.adapter)
-    same_limit = recipe.eval.limit == run.recorded_recipe().eval.limit
-    wanted = len(task.held_out) if same_limit else recipe.eval.limit
+    original = run.recorded_recipe()
+    wanted = len(task.held_out) if recipe.eval.limit == original.eval.limit else recipe.eval.limit
+    other_file = task.splits.eval if recipe.data.eval != original.data.eval else None
+    if other_file:
+        wanted = min(recipe.eval.limit, len(other_file[1]))
     rows = unseen_examples(task.splits, task.dataset, task.prompter, seen, wanted)
     if not rows:
         raise InputError(
             f"The run may have trained on every row of this data. Give it new rows with {override('data.eval=FILE')}."
         )
-    if len(rows) < wanted:
+    if other_file and len(rows) < wanted:
+        source, given = other_file
+        log.warning("Only %d of the %d rows of %s are new to this run, and evaluated.", len(rows), len(given), source)
+    elif len(rows) < wanted:
         log.warning(
             "Only %d rows are known to be new to this run. For more, add %s.", len(rows), override("data.eval=FILE")
         )

@@ -10,7 +10,8 @@ def advice(result: dict[str, Any], measure: str) -> str:
     rate = "sft.learning_rate" if is_sft else "train.learning_rate"
     if training and not training["steps_with_update"]:
         return f"No step changed the model, and more steps would not: {_why_nothing_taught(result, measure)}"
-    if result["gain"][measure] < 0:
+    gain = result["gain"]
+    if gain[measure] < 0 or (gain[measure] == 0 and (gain["reward_high"] or 0) < 0):
         if is_sft:
             return (
                 f"It points down, so more of the same is unlikely to help: lower {rate}, and read the demonstrations."
@@ -23,19 +24,21 @@ def advice(result: dict[str, Any], measure: str) -> str:
         return "The model had nearly every row right already: use harder rows."
     if training and (useful := training["useful_groups"]) is not None and useful < 0.2:
         return f"Only {useful:.0%} of groups taught anything: {_why_nothing_taught(result, measure)}"
+    if any(other["lost"] for other in result["also"].values()):
+        return "Training did change the model: look with `grpo-lite inspect` at what the rewards pay for."
     if not result["changed"]:
-        return f"No row's score changed: raise {rate}, or train longer."
+        return f"No row's {measure} changed: raise {rate}, or train longer."
     return f"To tell, train longer, or {MORE_ROWS}."
 
 
 def _why_nothing_taught(result: dict[str, Any], measure: str) -> str:
     training, level = result["training"], result["before"][measure]
     if 2 * training["unscored_steps"] > training["steps"]:
-        return "a reward gave no scores. Try it with `grpo-lite check --sample 8`."
+        return "a reward gave no scores. Try it with `grpo-lite check RECIPE --sample 8`."
     if (training["truncated"] or 0) > 0.5:
         return "most completions were cut off, and their groups' rewards did not differ. Raise rollout.max_new_tokens."
     if measure != "accuracy":
-        return "the completions of a prompt earned the same reward. Look at why with `grpo-lite check --sample 8`."
+        return "the completions of a prompt earned the same reward. See why with `grpo-lite check RECIPE --sample 8`."
     if level >= 0.7:
         return "the completions of a prompt were all right. Use harder rows."
     return (

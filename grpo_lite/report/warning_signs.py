@@ -81,7 +81,7 @@ def _signal(history: History) -> dict[str, str]:
         return {
             "unscored": (
                 "No completion has been scored for ten steps, so nothing is learned. Check the rewards with "
-                "`grpo-lite check --sample 8`."
+                "`grpo-lite check RECIPE --sample 8`."
             )
         }
     if (share := mean(recent, "frac_reward_zero_std")) > 0.8:
@@ -108,7 +108,7 @@ def _signal(history: History) -> dict[str, str]:
         if not values and not spread and label != "overlong_penalty":
             found[f"constant {label}"] = (
                 f"The reward {label} has never varied (always {value}), so it teaches nothing. "
-                "Check its entry under rewards with `grpo-lite check --sample 8`."
+                "Check its entry under rewards with `grpo-lite check RECIPE --sample 8`."
             )
     return found
 

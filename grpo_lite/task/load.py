@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from grpo_lite.base.errors import InputError
 from grpo_lite.base.worker import Snapshot
-from grpo_lite.data.dataset import Dataset, Example, Splits, build_dataset, read_splits, tell_apart_by_columns
+from grpo_lite.data.dataset import (
+    Dataset,
+    Example,
+    Splits,
+    build_dataset,
+    read_splits,
+    report_overlap,
+    tell_apart_by_columns,
+)
 from grpo_lite.data.pitfalls import pitfalls, require_learnable
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.environments.tool_workers import ToolWorkers
@@ -51,6 +59,8 @@ def open_task(recipe: Recipe, run: RunFolder | None = None, load_reward_models: 
         dataset = build_dataset(splits, prompter, limit)
         if info and (dated := with_the_runs_date(info, prompter, dataset)):
             prompter, dataset = dated, build_dataset(splits, dated, limit)
+        if not run:  # a stored run knows the very rows that it drew
+            report_overlap(splits, dataset)
         dataset = _without_inherited_rows(dataset, recipe.model.adapter)
         longest = max(len(example.tokens) for example in (*dataset.train, *dataset.eval))
         require_room(config, longest, recipe.rollout.max_new_tokens)

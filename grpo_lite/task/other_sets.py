@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_lite.base.errors import InputError
-from grpo_lite.data.dataset import Dataset, Splits, pick_rows, read_sources, tokenise
+from grpo_lite.data.dataset import Dataset, Splits, pick_rows, read_sources, report_overlap, tokenise
 from grpo_lite.data.rows import Needs
 from grpo_lite.recipe.schema import Data, OtherSet, Reward, RolloutSettings, Source, sources_of
 from grpo_lite.rewards.answers import after_thinking
@@ -45,6 +45,7 @@ def _users_set(stack: contextlib.ExitStack, task: Task, other: OtherSet, load_re
     dataset = dataclasses.replace(made.dataset, seen=task.dataset.seen | trained)
     if not dataset.eval:
         raise InputError("every one of its questions is also trained on. Give other rows.")
+    report_overlap(made.splits, dataset)
     trials = try_rewards(rubric, [example.row for example in dataset.eval[:4]], made.prompter, load_reward_models)
     return dataclasses.replace(made, dataset=dataset, full_marks=known_full_marks(rubric, trials, None))
 

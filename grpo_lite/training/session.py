@@ -38,7 +38,7 @@ class Session:
         self.saved_step, self.saved_sft_step = self.step, 0
         self.updates_on_record = self.engine.optimizer.steps
         self.evaluator = Evaluator(self.engine, self.task, self.task.held_out)
-        self.dead_rewards = DeadRewards(self.task.rubric)
+        self.dead_rewards = DeadRewards(self.task.rubric, self.task.trials)
         earlier = self.recorder.evaluations if self.recorder else []
         self.evaluated = self.engine.world.on_main(lambda: {x["step"] for x in earlier if self.evaluator.is_current(x)})
         self.start_is_fresh = False  # whether this process has measured the starting model

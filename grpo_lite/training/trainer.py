@@ -48,6 +48,8 @@ def take_step(session: Session) -> None:
         sampled, groups = sample_groups(session, meter)
     if a_reward_is_dead := session.dead_rewards.find(sampled):
         sampled, groups = unscored(sampled), unscored(groups)
+    else:
+        sampled, groups = session.dead_rewards.without_failed(sampled), session.dead_rewards.without_failed(groups)
 
     with meter.phase("update"):
         samples = with_advantages(groups, loss, recipe.rollout.max_new_tokens)

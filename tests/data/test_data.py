@@ -7,7 +7,7 @@ from tokenizers import processors
 
 from grpo_lite import InputError
 from grpo_lite.data import sources, tasks
-from grpo_lite.data.dataset import build_dataset, read_splits
+from grpo_lite.data.dataset import build_dataset, read_splits, report_overlap
 from grpo_lite.data.prompts import Prompter
 from grpo_lite.data.rows import read_rows
 from grpo_lite.recipe.schema import Data, Reward
@@ -133,7 +133,10 @@ def test_size_limit(tmp_path, monkeypatch):
 def dataset(folder, rows, limit, **settings):
     text = "".join(json.dumps({"question": row, "answer": 1}) + "\n" for row in rows)
     data = Data(train=str(saved(folder, "train.jsonl", text)), **settings)
-    return build_dataset(read_splits(data, NUMERIC, limit), Prompter(tiny.tokenizer(), data, (2,)), limit)
+    splits = read_splits(data, NUMERIC, limit)
+    made = build_dataset(splits, Prompter(tiny.tokenizer(), data, (2,)), limit)
+    report_overlap(splits, made)
+    return made
 
 
 def test_held_out_prompts_never_occur_in_training(tmp_path):
@@ -146,8 +149,9 @@ def test_held_out_prompts_never_occur_in_training(tmp_path):
 
 def test_overlap_with_a_given_evaluation_file_is_reported_and_not_evaluated(tmp_path, caplog):
     held_out = saved(tmp_path, "eval.csv", "question,answer\nnew,1\nq,1\n")
-    assert [example.row.prompt for example in dataset(tmp_path, ["q", "r"], 5, eval=str(held_out)).eval] == ["new"]
-    assert re.search("1 of 2 evaluation rows also occur in training.*line 3", caplog.text)
+    made = dataset(tmp_path, ["q", "r"], 5, eval=str(held_out))
+    assert [example.row.prompt for example in made.eval] == ["new"]
+    assert re.search("1 of 2 evaluation rows also occur in training.*eval.csv.*line 3", caplog.text)
 
 
 def test_a_prompt_is_measured_with_its_template_and_never_cut(tmp_path):

@@ -123,6 +123,16 @@ def test_eval_judges_another_file_and_leaves_out_its_trained_rows(finished_run, 
     assert json.loads(cli("eval", "run", "--data", "a b.csv", "--json").out)["rows"] == 3
 
 
+def test_another_file_keeps_the_rows_that_the_run_held_out(finished_run, cli):
+    finished_run()
+    held_out = tiny.lines("run/evaluations.jsonl")[0]["texts"][0]["prompt"]
+    trained = tiny.lines("run/completions.jsonl")[0]["prompt"]
+    tiny.write("mixed.csv", f"question,answer\n{held_out},1\n{trained},2\nTwice 2?,4\n")
+    shown = cli("eval", "run", "--data", "mixed.csv", "--json")
+    assert json.loads(shown.out)["rows"] == 2
+    assert "Only 2 of the 3 rows" in " ".join(shown.err.split()) and "occur in training" not in shown.err
+
+
 def evaluation(step, marks):
     rows = {"accuracy": marks, "strict_accuracy": marks, "reward": marks, "truncated": [0.0] * len(marks)}
     return {"step": step, "judged_by": "a", "measures": ["accuracy"], "rows": rows, "rewards": {}}
@@ -237,6 +247,9 @@ DYING = """
 def judge(completions, trainer_state, **_):
     return [None if trainer_state.global_step >= 2 else len(text) % 2 for text in completions]
 
+def cached(completions, trainer_state, **_):
+    return [None if trainer_state.global_step and at else 1.0 for at in range(len(completions))]
+
 def rarely(completions, question, **_):
     return [1.0 if "is 29 " in text else None for text in question]
 """
@@ -250,6 +263,23 @@ def test_a_reward_that_dies_stops_the_run_at_the_last_sound_weights():
         grpo_lite.train("recipe.yaml", "run", overrides=[*sets, "train.steps=9"], progress=False)
     weights = "adapter_model.safetensors"
     assert Path("run/checkpoints/step-000005", weights).read_bytes() == Path("sound/adapter", weights).read_bytes()
+
+
+def test_a_group_that_a_reward_fails_on_is_not_trained_with_the_others(caplog):
+    tiny.write("dying.py", DYING)
+    sets = ["rewards=[dying.py:cached, mine.py:letters]", "eval.limit=0", "train.steps=3"]
+    grpo_lite.train("recipe.yaml", "run", overrides=sets, progress=False)
+    lines = tiny.lines("run/completions.jsonl")
+    trained = {(x["step"], x["group"]) for x in lines if x["reward"] is not None}
+    assert trained == {(1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (3, 1)}
+    assert caplog.text.count("Reward cached scored no completion of a group") == 1
+
+
+def test_the_advice_follows_the_reward_where_accuracy_stands_still():
+    before, after = evaluation(0, [0.0] * 20), evaluation(5, [0.0] * 20)
+    before["rows"]["reward"], after["rows"]["reward"] = [7.0] * 20, [5.0, 4.0] * 10
+    assert "lower train.learning_rate" in verdict(results.compare([before, after]))
+    assert "raise train.learning_rate" in verdict(results.compare([before, before | {"step": 5}]))
 
 
 def test_a_reward_for_only_some_rows_is_not_dead():
