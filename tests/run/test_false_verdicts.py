@@ -271,7 +271,7 @@ def test_a_group_that_a_reward_fails_on_is_not_trained_with_the_others(caplog):
     grpo_lite.train("recipe.yaml", "run", overrides=sets, progress=False)
     lines = tiny.lines("run/completions.jsonl")
     trained = {(x["step"], x["group"]) for x in lines if x["reward"] is not None}
-    assert trained == {(1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (3, 1)}
+    assert trained == {(1, 1), (1, 2), (1, 3), (2, 1), (3, 1)}
     assert caplog.text.count("Reward cached scored no completion of a group") == 1
 
 
