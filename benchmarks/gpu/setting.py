@@ -31,7 +31,7 @@ TINY_STEP = {
     "data": {"system": None, "max_prompt_tokens": 48},
     "rollout": {"group_size": 2, "max_new_tokens": 4},
     "train": {"prompts_per_step": 2},
-    "eval": {"limit": 2},
+    "eval": {"limit": 2, "max_new_tokens": 8, "also": {"general": None}},
 }
 
 
