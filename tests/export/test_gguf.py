@@ -194,6 +194,31 @@ def test_ollama_gets_the_training_prompt_and_gives_the_trained_log_probs(cli, tr
 
 
 @needs_ollama
+@pytest.mark.slow
+def test_ollama_gives_the_trained_models_whole_replies_and_ends_them(cli, train, monkeypatch):
+    """The model learns its replies by heart, so that they turn on no near tie."""
+    replies = {"Sky?": "blue, blue", "Grass?": "green", "Crème?": "café"}
+    tiny.write("shown.jsonl", "\n".join(json.dumps({"prompt": x, "completion": y}) for x, y in replies.items()))
+    sft = "sft={data: shown.jsonl, epochs: 80, learning_rate: 1e-2}"
+    train(
+        "qwen3",
+        sft,
+        "lora.rank=16",
+        "train.steps=1",
+        "train.learning_rate=1e-6",
+        "rollout.max_new_tokens=16",
+        "eval.limit=0",
+    )
+    monkeypatch.setattr(llama_cpp, "find_server", lambda: None)
+    cli("export", "run", "--format", "gguf", "--out", "out")
+    with grpo_lite.load("run", overrides=["runtime.device=cpu"]) as model:
+        assert model.generate(list(replies)) == list(replies.values())
+    with real_ollama.serving("out") as ask:
+        answers = [ask(question, 16) for question in replies]
+    assert [(x["response"], x["done_reason"]) for x in answers] == [(reply, "stop") for reply in replies.values()]
+
+
+@needs_ollama
 @pytest.mark.parametrize("template", ["qwen2_5", tiny.slow("smollm2"), tiny.slow("mistral_medium_3_5")])
 def test_ollama_renders_calls_and_results_as_training_did(cli, train, template, monkeypatch):
     tiny.write("tools.py", scripts.TOOLS)
