@@ -5,18 +5,15 @@ With r = exp(logp - logp_old) and d = logp_ref - logp, a token's loss is
 """
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from grpo_kernels import EXPONENT_CAP, Backend, grpo_token_loss, k3_kl
+from grpo_lite.base.losses import LossType, Ratio, Scale
 
 __all__ = ["group_advantages", "grpo_loss"]
-
-LossType = Literal["grpo", "dapo", "dr_grpo", "sapo", "cispo"]
-Scale = Literal["group", "batch", "mean", "none"]
-Ratio = Literal["token", "sequence"]
 
 CISPO_CAP = 5.0
 
@@ -43,6 +40,14 @@ def sample_std(rewards: Tensor) -> Tensor:
     return (squares / ((~rewards.isnan()).sum(-1) - 1).clamp(min=1)).sqrt()
 
 
+def group_levels(rewards: Tensor) -> Tensor:
+    """[B,G] -> [B]: where a group's mean lies, from its worst reward at 0 to its best at 1. A flat group is at 1."""
+    # An unscored completion stands at the mean, where it changes neither the worst nor the best.
+    worst, best = (rewards - rewards.nanmean(-1, keepdim=True)).nan_to_num(0.0).aminmax(dim=-1)
+    levels = (-worst / (best - worst)).clamp(min=1 / rewards.shape[-1])  # it is lower only by rounding
+    return levels.masked_fill(flat_groups(rewards), 1.0)
+
+
 def group_advantages(rewards: Tensor, scale: Scale = "group") -> Tensor:
     """[B,G] -> [B,G]: (reward - group mean) / (sample std + 1e-4), with the std of the group, the batch or none.
 
@@ -57,10 +62,7 @@ def group_advantages(rewards: Tensor, scale: Scale = "group") -> Tensor:
     wide = rewards.double()
     centred = wide - wide.nanmean(-1, keepdim=True)
     if scale == "mean":
-        # An unscored completion stands at the mean, where it changes neither the worst nor the best.
-        worst, best = centred.nan_to_num(0.0).aminmax(dim=-1, keepdim=True)
-        level = -worst / (best - worst)
-        centred = centred / level.nan_to_num(1.0).clamp(min=1 / wide.shape[-1])  # it is lower only by rounding
+        centred = centred / group_levels(wide)[..., None]
     elif scale != "none":
         centred = centred / (sample_std(wide if scale == "group" else wide.flatten())[..., None] + 1e-4)
     advantages = centred.masked_fill(wide.isnan() | flat_groups(wide)[..., None], 0.0)

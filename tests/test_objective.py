@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from grpo_lite.engine.optimizer import learning_rate
-from grpo_lite.objective import group_advantages, grpo_loss
+from grpo_lite.objective import group_advantages, group_levels, grpo_loss
 
 NAN = math.nan
 
@@ -32,6 +32,11 @@ def test_dividing_by_the_mean_is_maxrl_and_keeps_the_rewards_scale_whatever_thei
     torch.testing.assert_close(group_advantages(0.1 * rewards - 5, "mean"), 0.1 * expected, atol=1e-5, rtol=0)
     last_bit = torch.tensor([[1, 1, 1, 1 + 2**-52]], dtype=torch.float64)
     assert group_advantages(last_bit, "mean").abs().max() < 1e-14
+
+
+def test_a_groups_level_is_its_share_of_successes_on_any_scale():
+    rewards = torch.tensor([[1, 0, 0, 0], [7, 7, -1, 7], [2, 3, NAN, 4], [0.1] * 4, [NAN] * 4], dtype=torch.float64)
+    assert group_levels(rewards).tolist() == [0.25, 0.75, 0.5, 1, 1]
 
 
 @pytest.mark.parametrize("scale", ["group", "batch", "mean", "none"])

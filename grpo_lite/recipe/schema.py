@@ -22,6 +22,7 @@ from pydantic_core import to_json
 
 from grpo_lite.base.choices import GB
 from grpo_lite.base.durations import parse_duration
+from grpo_lite.base.losses import LossType, Ratio, Scale
 from grpo_lite.recipe.data_schema import OR_FUNCTION, Data, Sft, Sources, Teacher
 from grpo_lite.recipe.keys import Section, key
 
@@ -215,7 +216,7 @@ class RolloutSettings(Section):
 
 
 class Loss(Section):
-    type: Literal["cispo", "grpo", "dapo", "dr_grpo", "sapo"] = key(
+    type: LossType = key(
         "cispo",
         "See [algorithms](algorithms.md). If absent where `epsilon`, `epsilon_high` or `ratio` is set: `grpo`.",
         resume="recorded",
@@ -225,12 +226,12 @@ class Loss(Section):
     )
     epsilon: float = key(0.2, "The ratio is clipped below at 1 - epsilon.", gt=0, lt=1)
     epsilon_high: float | None = key(None, "And above at 1 + epsilon_high; `epsilon` if absent.", gt=0)
-    scale_rewards: Literal["group", "batch", "mean", "none"] | None = key(
+    scale_rewards: Scale | None = key(
         None,
         "What divides advantages: the standard deviation of the group or the batch, or [the group's mean]"
         "(algorithms.md#losses). If absent: `mean` for `cispo`, `none` for `dr_grpo`, else `group`.",
     )
-    ratio: Literal["token", "sequence"] = key("token", "One importance ratio per token, or per completion (GSPO).")
+    ratio: Ratio = key("token", "One importance ratio per token, or per completion (GSPO).")
     kl_correction: bool = key(False, "Weight k3 by the ratio, so that its gradient is that of KL(policy, reference).")
     mask_truncated: bool = key(False, "Leave completions that hit the cap out of the loss.")
     skip_flat_groups: bool = key(True, "Do not run groups with equal rewards through the update, KL term included.")
@@ -468,7 +469,7 @@ class Recipe(Section):
         return self.rollout.selection == "adaptive" and not self.rollout.episodic
 
     @property
-    def reward_scaling(self) -> Literal["group", "batch", "mean", "none"]:
+    def reward_scaling(self) -> Scale:
         if self.loss.scale_rewards:
             return self.loss.scale_rewards
         if self.loss.type == "cispo":

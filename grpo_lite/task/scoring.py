@@ -1,5 +1,6 @@
 """From sampled groups to their rewards."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from grpo_lite.data.dataset import Example
 from grpo_lite.environments.episode_runner import with_text_added
-from grpo_lite.objective import flat_groups, group_advantages
+from grpo_lite.objective import flat_groups, group_advantages, group_levels
 from grpo_lite.replies.chat_format import ChatFormat
 from grpo_lite.rewards.reward_function import RewardInput, Score
 from grpo_lite.rewards.rubric import Rubric
@@ -39,6 +40,16 @@ class ScoredGroup:
     def flat(self) -> bool:
         """Whether its rewards are all equal, so that every advantage is 0."""
         return bool(flat_groups(reward_matrix([self])))
+
+    @property
+    def level(self) -> float:
+        """Where its mean reward lies, from its worst at 0 to its best at 1."""
+        return group_levels(reward_matrix([self])).item()
+
+
+def known(scores: Sequence[Score]) -> list[float]:
+    """Leaves out the completions that were not scored."""
+    return [score for score in scores if score is not None and not math.isnan(score)]
 
 
 def reward_matrix(groups: Sequence[ScoredGroup]) -> Tensor:

@@ -1,7 +1,6 @@
 """`rollout.selection: adaptive`: a step samples until enough groups teach, from prompts that are likely to."""
 
 import dataclasses
-import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from grpo_lite.engine.engine import Engine
 from grpo_lite.rollout.stream import OpenGroup, Stream
 from grpo_lite.rollout.trajectory import Group, Request, Trajectory
-from grpo_lite.task.scoring import ScoredGroup
+from grpo_lite.task.scoring import ScoredGroup, known
 from grpo_lite.task.task import Task
 from grpo_lite.training.clock import Clock
 from grpo_lite.training.group_sampler import TRAINING, GroupSampler, StepGroups
@@ -61,7 +60,7 @@ class AdaptiveSampler(GroupSampler):
         needed = self.task.recipe.train.useful_groups(self.step)
         turns = sum(pick.in_turn + pick.passed_over for pick, _ in self.scored)
         is_within_bound = len(self.scored) < (1 + self.settings.max_resamples) * self.wanted
-        is_scoring = any(not math.isnan(reward) for _, group in self.scored for reward in group.rewards)
+        is_scoring = any(known(group.rewards) for _, group in self.scored)
         lacks = min(sum(self._taught()), turns) < needed
         return is_within_bound and is_scoring and lacks and self.has_time_for_more(len(self.scored), self.meter)
 
@@ -151,6 +150,5 @@ def _tokens_in(groups: Sequence[OpenGroup]) -> int:
 
 def _outcome(group: ScoredGroup, teaches: bool) -> Outcome:
     columns = {"reward": group.rewards} | {f"rewards/{label}/mean": part for label, part in group.parts.items()}
-    known = {name: [x for x in column if x is not None and not math.isnan(x)] for name, column in columns.items()}
-    scores = {name: statistics.fmean(values) for name, values in known.items() if values and known["reward"]}
-    return Outcome(scores, teaches, (scores["reward"] - min(known["reward"])) / spread(group.rewards) if teaches else 0)
+    scores = {name: statistics.fmean(known(column)) for name, column in columns.items() if known(column)}
+    return Outcome(scores if "reward" in scores else {}, teaches, group.level)

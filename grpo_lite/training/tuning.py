@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from grpo_lite.engine.optimizer import learning_rate
 from grpo_lite.recipe.schema import Recipe
-from grpo_lite.task.scoring import ScoredGroup
+from grpo_lite.task.scoring import ScoredGroup, known
 
 MOVE = 3.0  # nats by which a step is to move a completion's log-prob: see `Gradient.sensitivity`
 HIGHEST_RATE = 1e-3
@@ -34,7 +34,7 @@ class Tuning:
         """The temperature never falls, since that alone would raise the reward and look like learning."""
         tokens = sum(sum(group.lengths) for group in groups)
         read_alike = sum(group.surprisal for group in groups) < LOWEST_SURPRISAL * tokens
-        rewards = Counter(reward for group in groups for reward in group.rewards if not math.isnan(reward))
+        rewards = Counter(reward for group in groups for reward in known(group.rewards))
         score_alike = max(rewards.values(), default=0) > MOST_WITH_ONE_REWARD * rewards.total()
         self.warmings += read_alike and score_alike
 

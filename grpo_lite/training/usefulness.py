@@ -1,11 +1,10 @@
 """Which groups teach: those whose rewards differ by more than a small bonus would make them."""
 
-import math
 from collections.abc import Sequence
 
 from grpo_lite.recipe.schema import Recipe
 from grpo_lite.rewards.rubric import Rubric
-from grpo_lite.task.scoring import ScoredGroup
+from grpo_lite.task.scoring import ScoredGroup, known
 
 SMALL = 0.25  # a difference under this share of the large ones is a bonus, such as one for the format
 WINDOW = 200  # groups with unequal rewards, among which the large differences are looked for
@@ -13,8 +12,7 @@ WINDOW = 200  # groups with unequal rewards, among which the large differences a
 
 def spread(scores: Sequence[float | None]) -> float:
     """Returns the highest score less the lowest, leaving out what was not scored."""
-    known = [score for score in scores if score is not None and not math.isnan(score)]
-    return max(known, default=0.0) - min(known, default=0.0)
+    return max(known(scores), default=0.0) - min(known(scores), default=0.0)
 
 
 class Usefulness:
