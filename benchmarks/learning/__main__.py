@@ -12,6 +12,7 @@ After a change to the algorithm, delete the lines that it outdates.
 import argparse
 import dataclasses
 import json
+import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,6 +27,7 @@ Result = dict[str, Any]
 RATES = {"tiny": ("5e-4", "1e-3", "2e-3"), "135M": ("3e-4", "8e-4"), "360M": ("3e-4", "8e-4")}
 TEMPERATURES = ("0.7", "1.0")
 BASELINE = ("rollout.selection=uniform", "train.warmup_steps=2")
+HALF, END = -2, -1  # places in a trial's curve
 
 
 class Record:
@@ -45,11 +47,11 @@ class Record:
         return [self.results[trial] for seed in seeds if (trial := Trial(model, task, settings, seed)) in self.results]
 
     def leads(
-        self, model: str, task: str, ours: tuple[str, ...], tuned: tuple[str, ...], seeds: Sequence[int]
+        self, model: str, task: str, ours: tuple[str, ...], tuned: tuple[str, ...], seeds: Sequence[int], point: int
     ) -> list[float]:
-        """Returns, for each seed, our accuracy at half the tokens less the tuned baseline's at the end."""
+        """Returns, for each seed, our accuracy at this point of the curve less the tuned baseline's at the end."""
         return [
-            mine["curve"][-2]["accuracy"] - theirs["curve"][-1]["accuracy"]
+            mine["curve"][point]["accuracy"] - theirs["curve"][END]["accuracy"]
             for seed in seeds
             for mine in self.find(model, task, ours, [seed])
             for theirs in self.find(model, task, tuned, [seed])
@@ -57,7 +59,7 @@ class Record:
 
     def tuned(self, model: str, task: str) -> tuple[str, ...] | None:
         tried = [trial for trial in grid(model, task) if trial in self.results]
-        return max(tried, key=lambda trial: self.results[trial]["curve"][-1]["accuracy"]).settings if tried else None
+        return max(tried, key=lambda trial: self.results[trial]["curve"][END]["accuracy"]).settings if tried else None
 
 
 def grid(model: str, task: str) -> list[Trial]:
@@ -72,14 +74,20 @@ def table_row(model: str, task: str, name: str, results: Sequence[Result]) -> st
     def by_seed(point: int) -> str:
         return ", ".join(f"{100 * result['curve'][point]['accuracy']:.0f}" for result in results)
 
-    ends = [result["curve"][-1] for result in results]
+    ends = [result["curve"][END] for result in results]
     counts = (
         statistics.fmean(end[key] for end in ends) for key in ("sampled_tokens", "trained_tokens", "decode_steps")
     )
-    cells = [model, task, name, f"{100 * results[0]['curve'][0]['accuracy']:.0f}", by_seed(-2), by_seed(-1)]
+    cells = [model, task, name, f"{100 * results[0]['curve'][0]['accuracy']:.0f}", by_seed(HALF), by_seed(END)]
     cells += [f"{sum(result['gain'][0] > 0 for result in results)} of {len(results)}"]
     cells += [f"{statistics.fmean(result['useful_groups'] for result in results):.0%}", *(f"{x:,.0f}" for x in counts)]
     return f"| {' | '.join(cells)} | {max(end['cut_off'] for end in ends):.0%} |"
+
+
+def mean_and_error(leads: Sequence[float]) -> str:
+    """Returns the mean over seeds, in points, with its standard error."""
+    error = statistics.stdev(leads) / math.sqrt(len(leads))
+    return f"{100 * statistics.fmean(leads):+.1f} ± {100 * error:.1f}"
 
 
 def plot(panels: dict[str, dict[str, list[Result]]], path: Path) -> None:
@@ -101,7 +109,7 @@ def main() -> None:
     parser.add_argument("--run", action="store_true")
     parser.add_argument("--models", nargs="+", choices=BUDGETS, default=["135M", "360M"])
     parser.add_argument("--tasks", nargs="+", choices=MIXES, default=["hard", "easy", "mixed"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=list(range(6)))
     parser.add_argument("--set", action="append", default=[], help="Try the defaults with this change.")
     parser.add_argument("--dtype", default="float32", help="As for runtime.dtype; the trials on record use this.")
     parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results.jsonl"))
@@ -110,6 +118,7 @@ def main() -> None:
     args = parser.parse_args()
     record, ours, panels = Record(args.results), tuple(args.set), {}
     leads: list[float] = []
+    summaries: list[str] = []
     if args.run and "tiny" in args.models and not (args.out / "tiny").exists():
         pretrain(args.out / "tiny")
     print(
@@ -130,12 +139,19 @@ def main() -> None:
         }
         methods = {name: found for name, x in named.items() if (found := record.find(model, task, x, args.seeds))}
         panels[f"{model}, {task}"] = methods
-        leads += record.leads(model, task, ours, tuned, args.seeds)
+        at_half, at_end = (record.leads(model, task, ours, tuned, args.seeds, point) for point in (HALF, END))
+        leads += at_half
+        if len(at_end) > 1:
+            summaries.append(f"| {model} | {task} | {mean_and_error(at_half)} | {mean_and_error(at_end)} |")
         print("\n".join(table_row(model, task, name, results) for name, results in methods.items()))
+    if summaries:
+        print(
+            "\n| Model | Task | Lead over the tuned run's end, at half the tokens | At the end |", *summaries, sep="\n"
+        )
     if leads:
         print(
             f"\nAt half the tokens, {sum(lead >= 0 for lead in leads)} of {len(leads)} runs have reached the final "
-            f"accuracy of their seed's tuned run. The median lead is {100 * statistics.median(leads):+.0f} points."
+            f"accuracy of their seed's tuned run. The median lead is {100 * statistics.median(leads):+.1f} points."
         )
     if args.plot:
         plot(panels, args.plot)
