@@ -25,6 +25,7 @@ from benchmarks.learning.trial import BUDGETS, Trial, run
 Result = dict[str, Any]
 
 RATES = {"tiny": ("5e-4", "1e-3", "2e-3"), "135M": ("3e-4", "8e-4"), "360M": ("3e-4", "8e-4")}
+MORE_RATES = ("1.5e-4", "5e-4")  # tried at the temperature that did best with those
 TEMPERATURES = ("0.7", "1.0")
 BASELINE = ("rollout.selection=uniform", "train.warmup_steps=2")
 HALF, END = -2, -1  # places in a trial's curve
@@ -57,16 +58,24 @@ class Record:
             for theirs in self.find(model, task, tuned, [seed])
         ]
 
-    def tuned(self, model: str, task: str) -> tuple[str, ...] | None:
-        tried = [trial for trial in grid(model, task) if trial in self.results]
+    def best(self, trials: Sequence[Trial]) -> tuple[str, ...] | None:
+        """Returns the settings that ended best, among those of these trials that are on record."""
+        tried = [trial for trial in trials if trial in self.results]
         return max(tried, key=lambda trial: self.results[trial]["curve"][END]["accuracy"]).settings if tried else None
 
+    def search(self, model: str, task: str) -> list[Trial]:
+        """Returns the trials that tune the baseline. Those with `MORE_RATES` follow once the others are on record."""
+        first = grid(model, task, RATES[model], TEMPERATURES)
+        if not (best := self.best(first)):
+            return first
+        return first + grid(model, task, MORE_RATES, [best[-1].partition("=")[2]])
 
-def grid(model: str, task: str) -> list[Trial]:
+
+def grid(model: str, task: str, rates: Sequence[str], temperatures: Sequence[str]) -> list[Trial]:
     return [
         Trial(model, task, (*BASELINE, f"train.learning_rate={rate}", f"rollout.temperature={temperature}"), 0)
-        for temperature in TEMPERATURES
-        for rate in RATES[model]
+        for temperature in temperatures
+        for rate in rates
     ]
 
 
@@ -127,8 +136,9 @@ def main() -> None:
     print("| Sampled tokens | Trained tokens | Decode steps | Replies that never end, at most |")
     for model, task in ((model, task) for model in args.models for task in args.tasks):
         if args.run:
-            record.complete(grid(model, task), args.out, args.dtype)
-        if not (tuned := record.tuned(model, task)):
+            record.complete(grid(model, task, RATES[model], TEMPERATURES), args.out, args.dtype)
+            record.complete(record.search(model, task), args.out, args.dtype)
+        if not (tuned := record.best(record.search(model, task))):
             continue
         if args.run:
             trials = [Trial(model, task, settings, seed) for settings in (tuned, ours) for seed in args.seeds]
