@@ -25,7 +25,7 @@ from benchmarks.learning.trial import BUDGETS, Trial, run
 Result = dict[str, Any]
 
 RATES = {"tiny": ("5e-4", "1e-3", "2e-3"), "135M": ("3e-4", "8e-4"), "360M": ("3e-4", "8e-4")}
-MORE_RATES = ("1.5e-4", "5e-4")  # tried at the temperature that did best with those
+MORE_RATES = ("1.5e-4", "5e-4")  # tried at the temperature that did best with `RATES`
 TEMPERATURES = ("0.7", "1.0")
 BASELINE = ("rollout.selection=uniform", "train.warmup_steps=2")
 HALF, END = -2, -1  # places in a trial's curve
