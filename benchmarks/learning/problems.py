@@ -18,7 +18,8 @@ MIXES = {
     "easy": (0.7, 0.3, 0.0),
     "mixed": (0.25, 0.5, 0.25),
     "learnable": (0.0, 1.0, 0.0),
-    "aside": (0.25, 0.5, 0.25),  # of other kinds, and not used to choose anything
+    "reading": (0.25, 0.5, 0.25),  # of other kinds
+    "aside": (0.25, 0.5, 0.25),  # of yet other kinds, and not used to choose anything
 }
 
 
@@ -77,6 +78,32 @@ def remainder(rng: random.Random) -> Problem:
     return f"{a} mod {b} =", str(a % b)
 
 
+def house_number(rng: random.Random) -> Problem:
+    name, number = rng.choice(NAMES), rng.randint(10, 999)
+    return f"{name} lives at number {number}. At which number does {name} live?", str(number)
+
+
+def belongings(rng: random.Random) -> Problem:
+    things, counts = rng.sample(("pens", "cups", "hats", "keys"), 2), rng.sample(range(10, 99), 2)
+    asked = rng.randrange(2)
+    return f"I have {counts[0]} {things[0]} and {counts[1]} {things[1]}. How many {things[asked]}?", str(counts[asked])
+
+
+def smaller_number(rng: random.Random) -> Problem:
+    a, b = rng.sample(range(10, 99), 2)
+    return f"Which is smaller, {a} or {b}?", str(min(a, b))
+
+
+def next_in_series(rng: random.Random) -> Problem:
+    first, step = rng.randint(10, 69), rng.choice((1, 2, 10))
+    return f"{first}, {first + step}, {first + 2 * step}. What is next?", str(first + 3 * step)
+
+
+def quotient(rng: random.Random) -> Problem:
+    a, b = rng.randint(113, 987), rng.randint(23, 97)
+    return f"{a * b} / {b} =", str(a)
+
+
 # The tiny model's problems: a letter says by how much to shift each digit. See `tiny_model.py`.
 SOLVED_LETTERS, LEARNABLE_LETTERS, HOPELESS_LETTERS = "abcdef", "ghijklmnopqr", "stuvwx"
 SHIFTS, MOST_DIGITS = 3, 12
@@ -109,8 +136,10 @@ def kinds_of(task: str, model: str) -> Sequence[Sequence[Kind]]:
     """Returns the solved, the learnable and the hopeless kinds."""
     if model == "tiny":
         return [cipher(SOLVED_LETTERS)], [cipher(LEARNABLE_LETTERS)], [cipher(HOPELESS_LETTERS)]
-    if task == "aside":
+    if task == "reading":
         return [repetition], [older_age, second_number], [remainder]
+    if task == "aside":
+        return [house_number], [belongings, smaller_number, next_in_series], [quotient]
     return [age, room], [sum_of_two, difference, number_before, number_after], [product]
 
 
