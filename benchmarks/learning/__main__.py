@@ -64,19 +64,20 @@ class Record:
         return max(tried, key=lambda trial: self.results[trial]["curve"][END]["accuracy"]).settings if tried else None
 
     def search(self, model: str, task: str) -> list[Trial]:
-        """Returns the trials that tune the baseline. Those with `MORE_RATES` follow once the others are on record."""
-        first = grid(model, task, RATES[model], TEMPERATURES)
+        """Returns the trials that tune the baseline. Those with `MORE_RATES` depend on how the others ended."""
+        tried_at = {baseline(rate, temperature): temperature for temperature in TEMPERATURES for rate in RATES[model]}
+        first = [Trial(model, task, settings, 0) for settings in tried_at]
         if not (best := self.best(first)):
             return first
-        return first + grid(model, task, MORE_RATES, [best[-1].partition("=")[2]])
+        return first + [Trial(model, task, baseline(rate, tried_at[best]), 0) for rate in MORE_RATES]
+
+    def tune(self, model: str, task: str, out: Path, dtype: str) -> None:
+        while missing := [trial for trial in self.search(model, task) if trial not in self.results]:
+            self.complete(missing[:1], out, dtype)
 
 
-def grid(model: str, task: str, rates: Sequence[str], temperatures: Sequence[str]) -> list[Trial]:
-    return [
-        Trial(model, task, (*BASELINE, f"train.learning_rate={rate}", f"rollout.temperature={temperature}"), 0)
-        for temperature in temperatures
-        for rate in rates
-    ]
+def baseline(rate: str, temperature: str) -> tuple[str, ...]:
+    return *BASELINE, f"train.learning_rate={rate}", f"rollout.temperature={temperature}"
 
 
 def table_row(model: str, task: str, name: str, results: Sequence[Result]) -> str:
@@ -136,8 +137,7 @@ def main() -> None:
     print("| Sampled tokens | Trained tokens | Decode steps | Replies that never end, at most |")
     for model, task in ((model, task) for model in args.models for task in args.tasks):
         if args.run:
-            record.complete(grid(model, task, RATES[model], TEMPERATURES), args.out, args.dtype)
-            record.complete(record.search(model, task), args.out, args.dtype)
+            record.tune(model, task, args.out, args.dtype)
         if not (tuned := record.best(record.search(model, task))):
             continue
         if args.run:
