@@ -29,6 +29,7 @@ MORE_RATES = ("1.5e-4", "5e-4")  # tried at the temperature that did best with `
 TEMPERATURES = ("0.7", "1.0")
 BASELINE = ("rollout.selection=uniform", "train.warmup_steps=2")
 HALF, END = -2, -1  # places in a trial's curve
+PANELS_IN_A_ROW = 3
 
 
 class Record:
@@ -103,8 +104,10 @@ def mean_and_error(leads: Sequence[float]) -> str:
 def plot(panels: dict[str, dict[str, list[Result]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(4 * len(panels), 3), layout="constrained")
-    for axes, (title, methods) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items()):
+    rows = math.ceil(len(panels) / PANELS_IN_A_ROW)
+    figure = Figure(figsize=(4 * PANELS_IN_A_ROW, 3 * rows), layout="constrained")
+    for place, (title, methods) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(rows, PANELS_IN_A_ROW, place)
         for colour, (name, results) in enumerate(methods.items()):
             for at, curve in enumerate(result["curve"] for result in results):
                 tokens, accuracy = [x["sampled_tokens"] for x in curve], [100 * x["accuracy"] for x in curve]

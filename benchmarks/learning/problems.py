@@ -19,7 +19,7 @@ MIXES = {
     "mixed": (0.25, 0.5, 0.25),
     "learnable": (0.0, 1.0, 0.0),
     "reading": (0.25, 0.5, 0.25),  # of other kinds
-    "aside": (0.25, 0.5, 0.25),  # of yet other kinds, and not used to choose anything
+    "aside": (0.25, 0.5, 0.25),  # of yet other kinds, and first run after the defaults were chosen
 }
 
 
