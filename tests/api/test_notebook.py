@@ -5,6 +5,7 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import pytest
 import tiny
 
 EXAMPLE = Path(__file__).parents[2] / "examples/first_run.ipynb"
@@ -18,6 +19,7 @@ SMALL = {
 }
 
 
+@pytest.mark.slow
 def test_the_example_runs_from_its_data_to_its_export_with_a_live_curve(model_dir, tmp_path):
     notebook = nbformat.read(EXAMPLE, as_version=4)
     nbformat.validate(notebook)

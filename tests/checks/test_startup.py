@@ -261,6 +261,7 @@ def test_doctor_launches_each_path_and_shows_its_timings(cli):
     assert printed.count("\nok ") == 14 - len(skipped) and "decode step from dequantised weights" in printed
 
 
+@pytest.mark.slow
 def test_doctors_benchmark_sets_measured_beside_predicted(cli, monkeypatch):
     """The device's reading is replaced by a count of live tensors, which the rest of this process cannot disturb."""
     monkeypatch.setattr("grpo_lite.doctor.diagnosis.triton_problem", lambda _: "left out")

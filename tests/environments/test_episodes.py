@@ -44,7 +44,7 @@ def scripted(monkeypatch, scripts):
     follow(monkeypatch, lambda completion: scripts[completion.index % len(scripts)])
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["llama", tiny.slow("qwen3_5_text")])
 def test_tokens_masks_loss_and_gradient_are_trls_and_nothing_is_computed_twice(family, monkeypatch, tmp_path):
     from datasets import Dataset
 
@@ -252,6 +252,7 @@ GAME = [
 ]
 
 
+@pytest.mark.slow
 def test_a_run_of_episodes_resumes_exactly_and_every_command_plays_them(cli):
     tiny.write("tools.py", TOOLS)
     sets = [

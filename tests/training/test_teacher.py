@@ -289,6 +289,7 @@ def test_plan_covers_the_teacher(cli, no_weights):
 
 
 @pytest.mark.skipif(not llama_cpp.find_server(), reason="llama.cpp's llama-server is not on the PATH")
+@pytest.mark.slow
 def test_the_real_llama_server_as_a_teacher(cli, finished_run, monkeypatch):
     finished_run("first")
     with monkeypatch.context() as patch:
