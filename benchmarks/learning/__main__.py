@@ -111,7 +111,7 @@ def plot(panels: dict[str, dict[str, list[Result]]], path: Path) -> None:
         for colour, (name, results) in enumerate(methods.items()):
             for at, curve in enumerate(result["curve"] for result in results):
                 tokens, accuracy = [x["sampled_tokens"] for x in curve], [100 * x["accuracy"] for x in curve]
-                axes.plot(tokens, accuracy, ".-", color=f"C{colour}", label=None if at else name)
+                axes.plot(tokens, accuracy, ".-", color=f"C{colour}", alpha=0.5, label=None if at else name)
         axes.set(title=title, xlabel="sampled tokens", ylabel="held-out accuracy, %")
         axes.legend(fontsize="small")
     figure.savefig(path, dpi=90)
@@ -122,7 +122,7 @@ def main() -> None:
     parser.add_argument("--run", action="store_true")
     parser.add_argument("--models", nargs="+", choices=BUDGETS, default=["135M", "360M"])
     parser.add_argument("--tasks", nargs="+", choices=MIXES, default=["hard", "easy", "mixed"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=list(range(6)))
+    parser.add_argument("--seeds", type=int, nargs="+", default=list(range(12)))
     parser.add_argument("--set", action="append", default=[], help="Try the defaults with this change.")
     parser.add_argument("--dtype", default="float32", help="As for runtime.dtype; the trials on record use this.")
     parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results.jsonl"))
