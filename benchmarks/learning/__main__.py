@@ -5,7 +5,8 @@ python -m benchmarks.learning --run --models tiny              # runs the trials
 python -m benchmarks.learning --run --models 135M --tasks hard --set train.updates_per_rollout=2
 
 The baseline is `rollout.selection: uniform`, with two steps of warm-up, and with the learning rate and the temperature
-that did best on the task's first seed. Each trial is added to `--results` as it ends, so a stopped benchmark goes on.
+that did best on the task's first seed. With `--set`, the change is also compared with the defaults, seed by seed.
+Each trial is added to `--results` as it ends, so a stopped benchmark goes on.
 After a change to the algorithm, delete the lines that it outdates.
 """
 
@@ -23,6 +24,7 @@ from benchmarks.learning.tiny_model import pretrain
 from benchmarks.learning.trial import BUDGETS, Trial, run
 
 Result = dict[str, Any]
+Settings = tuple[str, ...]  # as for --set
 
 RATES = {"tiny": ("5e-4", "1e-3", "2e-3"), "135M": ("3e-4", "8e-4"), "360M": ("3e-4", "8e-4")}
 MORE_RATES = ("1.5e-4", "5e-4")  # tried at the temperature that did best with `RATES`
@@ -45,21 +47,21 @@ class Record:
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(self.results[trial]) + "\n")
 
-    def find(self, model: str, task: str, settings: tuple[str, ...], seeds: Sequence[int]) -> list[Result]:
+    def find(self, model: str, task: str, settings: Settings, seeds: Sequence[int]) -> list[Result]:
         return [self.results[trial] for seed in seeds if (trial := Trial(model, task, settings, seed)) in self.results]
 
     def leads(
-        self, model: str, task: str, ours: tuple[str, ...], tuned: tuple[str, ...], seeds: Sequence[int], point: int
+        self, model: str, task: str, ours: Settings, theirs: Settings, seeds: Sequence[int], points: tuple[int, int]
     ) -> list[float]:
-        """Returns, for each seed, our accuracy at this point of the curve less the tuned baseline's at the end."""
+        """Returns, for each seed, our accuracy at the first of `points` less theirs at the second."""
         return [
-            mine["curve"][point]["accuracy"] - theirs["curve"][END]["accuracy"]
+            mine["curve"][points[0]]["accuracy"] - other["curve"][points[1]]["accuracy"]
             for seed in seeds
             for mine in self.find(model, task, ours, [seed])
-            for theirs in self.find(model, task, tuned, [seed])
+            for other in self.find(model, task, theirs, [seed])
         ]
 
-    def best(self, trials: Sequence[Trial]) -> tuple[str, ...] | None:
+    def best(self, trials: Sequence[Trial]) -> Settings | None:
         """Returns the settings that ended best, among those of these trials that are on record."""
         tried = [trial for trial in trials if trial in self.results]
         return max(tried, key=lambda trial: self.results[trial]["curve"][END]["accuracy"]).settings if tried else None
@@ -77,7 +79,7 @@ class Record:
             self.complete(missing[:1], out, dtype)
 
 
-def baseline(rate: str, temperature: str) -> tuple[str, ...]:
+def baseline(rate: str, temperature: str) -> Settings:
     return *BASELINE, f"train.learning_rate={rate}", f"rollout.temperature={temperature}"
 
 
@@ -131,6 +133,7 @@ def main() -> None:
     args = parser.parse_args()
     record, ours, panels = Record(args.results), tuple(args.set), {}
     leads: list[float] = []
+    over_defaults: dict[int, list[float]] = {HALF: [], END: []}
     summaries: list[str] = []
     if args.run and "tiny" in args.models and not (args.out / "tiny").exists():
         pretrain(args.out / "tiny")
@@ -144,7 +147,7 @@ def main() -> None:
         if not (tuned := record.best(record.search(model, task))):
             continue
         if args.run:
-            trials = [Trial(model, task, settings, seed) for settings in (tuned, ours) for seed in args.seeds]
+            trials = [Trial(model, task, settings, seed) for settings in (tuned, (), ours) for seed in args.seeds]
             record.complete(trials, args.out, args.dtype)
         named = {
             "tuned: " + ", ".join(x.partition("=")[2] for x in tuned[-2:]): tuned,
@@ -152,8 +155,10 @@ def main() -> None:
         }
         methods = {name: found for name, x in named.items() if (found := record.find(model, task, x, args.seeds))}
         panels[f"{model}, {task}"] = methods
-        at_half, at_end = (record.leads(model, task, ours, tuned, args.seeds, point) for point in (HALF, END))
+        at_half, at_end = (record.leads(model, task, ours, tuned, args.seeds, (point, END)) for point in (HALF, END))
         leads += at_half
+        for point, differences in over_defaults.items():
+            differences += record.leads(model, task, ours, (), args.seeds, (point, point))
         if len(at_end) > 1:
             summaries.append(f"| {model} | {task} | {mean_and_error(at_half)} | {mean_and_error(at_end)} |")
         print("\n".join(table_row(model, task, name, results) for name, results in methods.items()))
@@ -165,6 +170,12 @@ def main() -> None:
         print(
             f"\nAt half the tokens, {sum(lead >= 0 for lead in leads)} of {len(leads)} runs have reached the final "
             f"accuracy of their seed's tuned run. The median lead is {100 * statistics.median(leads):+.1f} points."
+        )
+    if ours and len(over_defaults[END]) > 1:
+        half, end = mean_and_error(over_defaults[HALF]), mean_and_error(over_defaults[END])
+        print(
+            f"Over {len(over_defaults[END])} pairs of runs, the lead over the defaults is {half} at half the tokens, "
+            f"and {end} at the end."
         )
     if args.plot:
         plot(panels, args.plot)
