@@ -21,14 +21,14 @@ from typing import Any
 
 from benchmarks.learning.problems import MIXES
 from benchmarks.learning.tiny_model import pretrain
-from benchmarks.learning.trial import BUDGETS, Trial, run
+from benchmarks.learning.trial import BUDGETS, Settings, Trial, run
 
 Result = dict[str, Any]
-Settings = tuple[str, ...]  # as for --set
 
 RATES = {"tiny": ("5e-4", "1e-3", "2e-3"), "135M": ("3e-4", "8e-4"), "360M": ("3e-4", "8e-4")}
 MORE_RATES = ("1.5e-4", "5e-4")  # tried at the temperature that did best with `RATES`
 TEMPERATURES = ("0.7", "1.0")
+DEFAULTS: Settings = ()
 BASELINE = ("rollout.selection=uniform", "train.warmup_steps=2")
 HALF, END = -2, -1  # places in a trial's curve
 PANELS_IN_A_ROW = 3
@@ -51,11 +51,11 @@ class Record:
         return [self.results[trial] for seed in seeds if (trial := Trial(model, task, settings, seed)) in self.results]
 
     def leads(
-        self, model: str, task: str, ours: Settings, theirs: Settings, seeds: Sequence[int], points: tuple[int, int]
+        self, model: str, task: str, ours: Settings, theirs: Settings, seeds: Sequence[int], at: int, their_at: int
     ) -> list[float]:
-        """Returns, for each seed, our accuracy at the first of `points` less theirs at the second."""
+        """Returns, for each seed, our accuracy at the place `at` of the curve, less theirs at `their_at`."""
         return [
-            mine["curve"][points[0]]["accuracy"] - other["curve"][points[1]]["accuracy"]
+            mine["curve"][at]["accuracy"] - other["curve"][their_at]["accuracy"]
             for seed in seeds
             for mine in self.find(model, task, ours, [seed])
             for other in self.find(model, task, theirs, [seed])
@@ -133,7 +133,8 @@ def main() -> None:
     args = parser.parse_args()
     record, ours, panels = Record(args.results), tuple(args.set), {}
     leads: list[float] = []
-    over_defaults: dict[int, list[float]] = {HALF: [], END: []}
+    over_defaults_at_half: list[float] = []
+    over_defaults_at_end: list[float] = []
     summaries: list[str] = []
     if args.run and "tiny" in args.models and not (args.out / "tiny").exists():
         pretrain(args.out / "tiny")
@@ -147,7 +148,7 @@ def main() -> None:
         if not (tuned := record.best(record.search(model, task))):
             continue
         if args.run:
-            trials = [Trial(model, task, settings, seed) for settings in (tuned, (), ours) for seed in args.seeds]
+            trials = [Trial(model, task, settings, seed) for settings in (tuned, DEFAULTS, ours) for seed in args.seeds]
             record.complete(trials, args.out, args.dtype)
         named = {
             "tuned: " + ", ".join(x.partition("=")[2] for x in tuned[-2:]): tuned,
@@ -155,10 +156,10 @@ def main() -> None:
         }
         methods = {name: found for name, x in named.items() if (found := record.find(model, task, x, args.seeds))}
         panels[f"{model}, {task}"] = methods
-        at_half, at_end = (record.leads(model, task, ours, tuned, args.seeds, (point, END)) for point in (HALF, END))
+        at_half, at_end = (record.leads(model, task, ours, tuned, args.seeds, point, END) for point in (HALF, END))
         leads += at_half
-        for point, differences in over_defaults.items():
-            differences += record.leads(model, task, ours, (), args.seeds, (point, point))
+        over_defaults_at_half += record.leads(model, task, ours, DEFAULTS, args.seeds, HALF, HALF)
+        over_defaults_at_end += record.leads(model, task, ours, DEFAULTS, args.seeds, END, END)
         if len(at_end) > 1:
             summaries.append(f"| {model} | {task} | {mean_and_error(at_half)} | {mean_and_error(at_end)} |")
         print("\n".join(table_row(model, task, name, results) for name, results in methods.items()))
@@ -171,11 +172,11 @@ def main() -> None:
             f"\nAt half the tokens, {sum(lead >= 0 for lead in leads)} of {len(leads)} runs have reached the final "
             f"accuracy of their seed's tuned run. The median lead is {100 * statistics.median(leads):+.1f} points."
         )
-    if ours and len(over_defaults[END]) > 1:
-        half, end = mean_and_error(over_defaults[HALF]), mean_and_error(over_defaults[END])
+    if ours and len(over_defaults_at_end) > 1:
+        half, end = mean_and_error(over_defaults_at_half), mean_and_error(over_defaults_at_end)
         print(
-            f"Over {len(over_defaults[END])} pairs of runs, the lead over the defaults is {half} at half the tokens, "
-            f"and {end} at the end."
+            f"Over {len(over_defaults_at_end)} pairs of runs, the lead over the defaults is {half} at half the "
+            f"tokens, and {end} at the end."
         )
     if args.plot:
         plot(panels, args.plot)

@@ -17,6 +17,8 @@ from grpo_lite.training.session import Session
 from grpo_lite.training.setup import open_session
 from grpo_lite.training.watcher import Watcher
 
+Settings = tuple[str, ...]  # as for --set
+
 MODELS = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "360M": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 BUDGETS = {"tiny": 24_000, "135M": 10_000, "360M": 8_000}  # sampled tokens
 CAP = 16  # tokens in a training reply; a held-out one has twice that
@@ -26,7 +28,7 @@ CAP = 16  # tokens in a training reply; a held-out one has twice that
 class Trial:
     model: str
     task: str
-    settings: tuple[str, ...]  # as for --set
+    settings: Settings
     seed: int
 
 
