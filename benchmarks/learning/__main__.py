@@ -25,8 +25,13 @@ from benchmarks.learning.trial import BUDGETS, Settings, Trial, run
 
 Result = dict[str, Any]
 
-RATES = {"tiny": ("5e-4", "1e-3", "2e-3"), "135M": ("3e-4", "8e-4"), "360M": ("3e-4", "8e-4")}
-MORE_RATES = ("1.5e-4", "5e-4")  # tried at the temperature that did best with `RATES`
+# The baseline's learning rates: those to try at each temperature, and then those to try at the better one.
+RATES = {
+    "tiny": (("5e-4", "1e-3", "2e-3"), ("1.5e-4",)),
+    "135M": (("3e-4", "8e-4"), ("1.5e-4", "5e-4")),
+    "135M-long": (("1.5e-4", "3e-4"), ("7e-5", "5e-4")),
+    "360M": (("3e-4", "8e-4"), ("1.5e-4", "5e-4")),
+}
 TEMPERATURES = ("0.7", "1.0")
 DEFAULTS: Settings = ()
 BASELINE = ("rollout.selection=uniform", "train.warmup_steps=2")
@@ -67,12 +72,13 @@ class Record:
         return max(tried, key=lambda trial: self.results[trial]["curve"][END]["accuracy"]).settings if tried else None
 
     def search(self, model: str, task: str) -> list[Trial]:
-        """Returns the trials that tune the baseline. Those with `MORE_RATES` depend on how the others ended."""
-        tried_at = {baseline(rate, temperature): temperature for temperature in TEMPERATURES for rate in RATES[model]}
+        """Returns the trials that tune the baseline. The later ones depend on how the first ones ended."""
+        rates, more_rates = RATES[model]
+        tried_at = {baseline(rate, temperature): temperature for temperature in TEMPERATURES for rate in rates}
         first = [Trial(model, task, settings, 0) for settings in tried_at]
         if not (best := self.best(first)):
             return first
-        return first + [Trial(model, task, baseline(rate, tried_at[best]), 0) for rate in MORE_RATES]
+        return first + [Trial(model, task, baseline(rate, tried_at[best]), 0) for rate in more_rates]
 
     def tune(self, model: str, task: str, out: Path, dtype: str) -> None:
         while missing := [trial for trial in self.search(model, task) if trial not in self.results]:

@@ -20,7 +20,8 @@ from grpo_lite.training.watcher import Watcher
 Settings = tuple[str, ...]  # as for --set
 
 MODELS = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "360M": "HuggingFaceTB/SmolLM2-360M-Instruct"}
-BUDGETS = {"tiny": 24_000, "135M": 10_000, "360M": 8_000}  # sampled tokens
+MODELS["135M-long"] = MODELS["135M"]  # the same model, with a larger budget
+BUDGETS = {"tiny": 24_000, "135M": 10_000, "135M-long": 50_000, "360M": 8_000}  # sampled tokens
 CAP = 16  # tokens in a training reply; a held-out one has twice that
 
 
