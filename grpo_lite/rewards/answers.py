@@ -1,8 +1,9 @@
 """Finding the final answer in a completion, in time linear in its length. docs/rewards.md states the rule."""
 
+import functools
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, Literal, TypeVar
 
@@ -127,8 +128,14 @@ def agreed(spans: list[str], read: Callable[[str], T | None]) -> T | None:
     return values.pop() if len(values) == 1 else None
 
 
-def number_spans(reply: Reply, strict: bool = False) -> list[str]:
-    return answer_spans(reply, None if strict else lambda text: number_in_prose(text, reply.cut_off), numeric=True)
+def number_spans(reply: Reply, strict: bool = False, question: str = "") -> list[str]:
+    in_prose = functools.partial(number_in_prose, cut_off=reply.cut_off, question=question)
+    return answer_spans(reply, None if strict else in_prose, numeric=True)
+
+
+def questions_in(prompts: Sequence[Any] | None, count: int) -> list[str]:
+    """Returns each prompt's last message. A reward that is called without prompts gets `count` empty ones."""
+    return [as_text(x if isinstance(x, str) else x[-1]["content"]) for x in prompts or [""] * count]
 
 
 def final_number(reply: Reply, strict: bool = False) -> Fraction | None:

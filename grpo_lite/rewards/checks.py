@@ -16,6 +16,7 @@ from grpo_lite.rewards.answers import (
     gold_spans,
     marked_answers,
     number_spans,
+    questions_in,
 )
 from grpo_lite.rewards.choices import LETTERS, final_choice
 from grpo_lite.rewards.fences import unfenced
@@ -33,14 +34,22 @@ def _compare(
     return [float(read(as_reply(completion)) in gold) for completion, gold in zip(completions, golds, strict=True)]
 
 
-def numeric_answer(completions: Completions, answer: Sequence[Any], *, strict: bool = False, **_: Any) -> list[float]:
+def numeric_answer(
+    completions: Completions,
+    answer: Sequence[Any],
+    prompts: Sequence[Any] | None = None,
+    *,
+    strict: bool = False,
+    **_: Any,
+) -> list[float]:
     """Gives 1 if the final number equals the gold one, as exact fractions. `strict` asks for a marked answer."""
 
     def is_right(given: list[str], gold: list[str]) -> bool:
         number = agreed(gold, only_number)
         return number is not None and number == agreed(given, stated_number) and not units_differ(gold[-1], given[-1])
 
-    spans = (number_spans(as_reply(completion), strict) for completion in completions)
+    asked = zip(map(as_reply, completions), questions_in(prompts, len(completions)), strict=True)
+    spans = (number_spans(reply, strict, question) for reply, question in asked)
     return [
         float(any(is_right(given, gold_spans(gold)) for gold in alternatives(golds)))
         for given, golds in zip(spans, answer, strict=True)

@@ -22,13 +22,13 @@ _FORMULA = re.compile(
 )
 
 
-def formula_in_prose(text: str, cut_off: bool) -> str | None:
+def formula_in_prose(text: str, cut_off: bool, question: str = "") -> str | None:
     """Returns what follows the last "the answer is", or else the last formula or number; or a bare formula."""
     text = text[-MAX_ANSWER:]
     if claims := list(CLAIM.finditer(text)):
         rest = text[claims[-1].end() :]
         if (formula := _FORMULA.match(rest)) and not _ANOTHER.match(rest, formula.end()):
-            return "".join(filter(None, formula.groups())).strip().removesuffix(".")
+            return _inside(formula).strip().removesuffix(".")
         (clause, *more), sentence = CLAUSE_END.split(rest, maxsplit=1), re.split(r"\.(?:\s|$)|\n", rest)[0].strip("* ")
         if formula or (cut_off and not more):
             return None
@@ -36,18 +36,24 @@ def formula_in_prose(text: str, cut_off: bool) -> str | None:
             if not NUMBER.fullmatch(said) and (_is_formula(said) or said.isalpha()):
                 return said
         if "$" not in clause and "\\(" not in clause:
-            return number_in_prose(text, cut_off)
+            return number_in_prose(text, cut_off, question)
         text = clause
     elif cut_off:
         return None
     text = text.strip("*. \n")
     if (formulas := list(_FORMULA.finditer(text))) and not re.search(r"\d", text[formulas[-1].end() :]):
+        if len(formulas) > 1 and all(_inside(formula).strip().isdecimal() for formula in formulas[-2:]):
+            return number_in_prose(_FORMULA.sub(_inside, text), question=question)
         before = text[: formulas[-1].start()]
         another = _ANOTHER.match(text, formulas[-2].end()) if len(formulas) > 1 else None
         hedged = another and another.end() == len(before)
-        denied = re.search(r"(?:not|n't)(?: be| equal)? $", before[-20:])
-        return None if denied or hedged else "".join(filter(None, formulas[-1].groups()))
-    return text if _is_formula(text) else number_in_prose(text)
+        denied = re.search(r"(?:(?:not|n't)(?: be| equal)?|\bthan) $", before[-20:])
+        return None if denied or hedged else _inside(formulas[-1])
+    return text if _is_formula(text) else number_in_prose(text, question=question)
+
+
+def _inside(formula: re.Match[str]) -> str:
+    return "".join(filter(None, formula.groups()))
 
 
 def _is_formula(text: str) -> bool:

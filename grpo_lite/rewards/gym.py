@@ -21,7 +21,7 @@ from grpo_lite.base.process import Worker
 from grpo_lite.base.text import as_text
 from grpo_lite.data.gym_rows import entry_of, gym_worker
 from grpo_lite.replies.reply import Reply, as_reply
-from grpo_lite.rewards.answers import agreed, marked_answers, number_spans
+from grpo_lite.rewards.answers import agreed, marked_answers, number_spans, questions_in
 from grpo_lite.rewards.fences import unfenced
 
 _LOCK = threading.Lock()
@@ -30,7 +30,7 @@ _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 LARGEST_EXPONENT = 100
 
 
-def stated_answer(reply: Reply, gold: Any = None) -> str | None:
+def stated_answer(reply: Reply, gold: Any = None, question: str = "") -> str | None:
     """Returns what is tagged or boxed, or else the whole reply. `####` marks nothing here, as grids are made of it."""
     text = reply.content
     if "<answer>" in text:
@@ -39,7 +39,8 @@ def stated_answer(reply: Reply, gold: Any = None) -> str | None:
     if boxed := marked_answers(text, marker="boxed"):
         return agreed(boxed, str)
     is_whole_number = re.compile(r"-?\d+").fullmatch
-    if is_whole_number(as_text(gold)) and is_whole_number(number := agreed(number_spans(reply), str.strip) or ""):
+    number = agreed(number_spans(reply, question=question), str.strip) or ""
+    if is_whole_number(as_text(gold)) and is_whole_number(number):
         return number
     return None if reply.cut_off else unfenced(text).strip() or None
 
@@ -48,6 +49,7 @@ def reasoning_gym(
     completions: Sequence[Any],
     gym_entry: Sequence[str | None],
     answer: Sequence[Any] | None = None,
+    prompts: Sequence[Any] | None = None,
     *,
     partial: bool = False,
     seconds: Annotated[float, Gt(0)] = 10.0,
@@ -55,8 +57,9 @@ def reasoning_gym(
 ) -> list[float | None]:
     """Returns 1 for a full score from the task's scorer. With `partial`, a lower one is kept, and otherwise it is 0."""
     scores: list[float | None] = []
-    for completion, key, gold in zip(completions, gym_entry, answer or [None] * len(completions), strict=True):
-        text = stated_answer(as_reply(completion), gold)
+    golds, questions = answer or [None] * len(completions), questions_in(prompts, len(completions))
+    for completion, key, gold, question in zip(completions, gym_entry, golds, questions, strict=True):
+        text = stated_answer(as_reply(completion), gold, question)
         score = _ask(key, text, seconds) if key and text else 0.0
         scores.append(None if not key else 1.0 if score >= 1 else max(score, 0.0) * partial)
     return scores

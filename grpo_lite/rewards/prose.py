@@ -2,6 +2,7 @@
 
 import re
 
+from grpo_lite.rewards.closing import closing_number
 from grpo_lite.rewards.numbers import NUMBER, plain, stated_value
 from grpo_lite.rewards.units import unit_after
 
@@ -20,8 +21,8 @@ _BETWEEN_GUESSES = re.compile(
 _ASIDE = re.compile(r"(?<=[\w%$]) \((?=[^()]{0,80}?[a-z]{3})[^()=]{1,80}+\)(?=[.!\s]*+\Z)")
 
 
-def number_in_prose(text: str, cut_off: bool = False) -> str | None:
-    """Returns the number that is said to be the answer, or else the last one, with its unit.
+def number_in_prose(text: str, cut_off: bool = False, question: str = "") -> str | None:
+    """Returns the number that is said to be the answer, or else the closing one, with its unit.
 
     The last number of a reply that was cut off is only where it happened to be.
     """
@@ -29,7 +30,7 @@ def number_in_prose(text: str, cut_off: bool = False) -> str | None:
     claims = list(filter(None, map(_claimed, list(CLAIM.finditer(text))[-8:])))
     if len({stated_value(claim) for claim in claims}) > 1:
         return None
-    found = claims[-1] if claims else None if cut_off else _last(_ASIDE.sub("", text))
+    found = claims[-1] if claims else None if cut_off else closing_number(_ASIDE.sub("", text), question)
     if not found or (value := stated_value(found)) is None or _is_one_of_several(found):
         return None
     rest = found.string[found.end() :]

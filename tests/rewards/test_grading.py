@@ -1,5 +1,6 @@
 """Replies as models write them, graded as a person would. The right scores are model-labelled."""
 
+import re
 from fractions import Fraction
 
 import pytest
@@ -186,6 +187,60 @@ def test_the_question_is_no_answer_even_rearranged_but_a_word_from_it_is():
     assert rewards.math_answer([r"\boxed{east}"], [r"\text{east}"], ["North or east?"]) == [1]
     assert rewards.math_answer([r"\boxed{x=5}"], ["5"], ["Solve $10x = 50$."]) == [1]
     assert rewards.math_answer([r"\boxed{x^2=2}"], ["2"], ["How many roots has $x^2 = 2$?"]) == [0]
+
+
+SMALLER, BEFORE = "Which is smaller, 94 or 10?", "Which number comes before 88?"
+AGES, THINGS = "Ben is 43 and Tom is 77. What is the higher age?", "I have 43 keys and 37 cups. How many cups?"
+CLOSINGS = [  # question, reply, the one number that it earns
+    (SMALLER, "The answer is that 94 is smaller than 10.", None),
+    (SMALLER, "$94$ is smaller than $10$.", None),
+    (SMALLER, "The number 10 is larger than the number 94.", None),
+    (SMALLER, "It is smaller than 94.", None),
+    (SMALLER, "10 is not smaller than 94.", None),
+    (SMALLER, "10 is smaller than 94.", 10),
+    (SMALLER, "**10** is less than **94**.", 10),
+    (SMALLER, "$10$ is smaller than $94$.", 10),
+    (SMALLER, "94 is greater than 10, so the smaller one is 10.", 10),
+    (SMALLER, "It is 10, because 10 is less than 94.", 10),
+    (SMALLER, "It is 10, because 94 is larger than 10.", 10),
+    (SMALLER, "Of 94 and 10, the smaller is 10.", 10),
+    (BEFORE, "88 comes before 87.", None),
+    (BEFORE, "88 is the number that comes before 87.", None),
+    (BEFORE, "88 precedes 87 in the sequence.", None),
+    (BEFORE, "87 comes right before 88.", 87),
+    (BEFORE, "The number that comes before 88 is 87.", 87),
+    (AGES, "Ben is 43 and Tom is 77.", None),
+    (AGES, "Tom is 77. Ben is 43.", None),
+    (AGES, "The higher age is 43 and Tom is 77.", None),
+    (AGES, "Ben is 43 and Tom is 77. Ben is 43 and Tom is 77.", None),
+    (AGES, "Ben is 43 and Tom is 77. The higher age is 77.", 77),
+    (AGES, "Ben is 43, so the higher age is 77.", 77),
+    (THINGS, "There are 43 cups and 37 keys.", None),
+    (THINGS, "43 keys\n37 cups", None),
+    (THINGS, "There are 37 cups.", 37),
+    ("Sales were 45 in 2020 and 50 in 2021. And in 2020?", "In 2020, sales were 45.", 45),
+    ("Share 14 apples among 3 people. How many are left?", "Each gets 4 apples, and 2 apples are left.", 2),
+    ("Tom has 2 cats, 3 dogs and 5 fish. How many have fur?", "He has 2 cats and 3 dogs, which makes 5 pets.", 5),
+    ("How long until the break?", "The break comes after 5 hours.", 5),
+    ("How many?", "7, since 2 are left.", None),
+    ("How many?", "He needs 10 dozen because 120 / 12 = 10.", 10),
+]
+
+
+@pytest.mark.parametrize("name", ["numeric_answer", "math_answer"])
+@pytest.mark.parametrize(("question", "reply", "earned"), CLOSINGS)
+def test_a_number_is_not_the_answer_merely_for_coming_last(name, question, reply, earned):
+    golds = re.findall(r"\d+", reply)
+    for prompt in (question, [{"role": "user", "content": question}]):
+        scores = getattr(rewards, name)([reply] * len(golds), golds, prompts=[prompt] * len(golds))
+        assert scores == [int(gold) == earned for gold in golds]
+
+
+@seeded
+@given(st.integers(-99, 999), st.integers(-99, 999), st.sampled_from(["smaller", "less", "greater", "higher"]))
+def test_a_comparison_earns_its_subject_only_if_it_is_true(subject, other, word):
+    is_true = subject < other if word in ("smaller", "less") else subject > other
+    assert rewards.numeric_answer([f"{subject} is {word} than {other}."] * 2, [subject, other]) == [is_true, 0]
 
 
 def test_normalising_keeps_signs_and_decimal_points():
