@@ -15,7 +15,7 @@ from grpo_lite.rewards import code, formulas
 from grpo_lite.task.load import open_task
 
 PIECES = ["\\boxed{", "}", "<answer>", "</answer>", "<think>", "####", "#", "\n", " ", "1", ",", "/", ".", "-", "("]
-PIECES += ["`", "~", "[", "answer: 1 ", "1 since ", " than "]
+PIECES += ["`", "~", "[", "answer: 1 ", "1 and ", " than "]
 PIECES += ["\\frac{", "answer is ", "A", "=", "*", "^", "\\text{", "$", "B) ", " or ", "²", "```", '"']
 
 

@@ -134,8 +134,8 @@ def number_spans(reply: Reply, strict: bool = False, question: str = "") -> list
 
 
 def questions_in(prompts: Sequence[Any] | None, count: int) -> list[str]:
-    """Returns each prompt's last message. A reward that is called without prompts gets `count` empty ones."""
-    return [as_text(x if isinstance(x, str) else x[-1]["content"]) for x in prompts or [""] * count]
+    """Returns each prompt as text, with all its messages. With no prompts, there are `count` empty ones."""
+    return [""] * count if prompts is None else list(map(as_text, prompts))
 
 
 def final_number(reply: Reply, strict: bool = False) -> Fraction | None:

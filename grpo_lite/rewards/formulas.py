@@ -4,6 +4,7 @@ import re
 from fractions import Fraction
 
 from grpo_lite.rewards.answers import MAX_ANSWER
+from grpo_lite.rewards.closing import closing_number
 from grpo_lite.rewards.numbers import NUMBER, only_number, stated_number
 from grpo_lite.rewards.prose import CLAIM, CLAUSE_END, number_in_prose
 
@@ -42,14 +43,20 @@ def formula_in_prose(text: str, cut_off: bool, question: str = "") -> str | None
         return None
     text = text.strip("*. \n")
     if (formulas := list(_FORMULA.finditer(text))) and not re.search(r"\d", text[formulas[-1].end() :]):
-        if len(formulas) > 1 and all(_inside(formula).strip().isdecimal() for formula in formulas[-2:]):
-            return number_in_prose(_FORMULA.sub(_inside, text), question=question)
+        in_words = _FORMULA.sub(_inside, text)
+        if _inside(formulas[-1]).strip().isdecimal() and not _closes_with_last_number(in_words, question):
+            return number_in_prose(in_words, question=question)  # such as "$10$ is smaller than $94$"
         before = text[: formulas[-1].start()]
         another = _ANOTHER.match(text, formulas[-2].end()) if len(formulas) > 1 else None
         hedged = another and another.end() == len(before)
         denied = re.search(r"(?:(?:not|n't)(?: be| equal)?|\bthan) $", before[-20:])
         return None if denied or hedged else _inside(formulas[-1])
     return text if _is_formula(text) else number_in_prose(text, question=question)
+
+
+def _closes_with_last_number(text: str, question: str) -> bool:
+    number = closing_number(text, question)
+    return number is not None and not NUMBER.search(text, number.end())
 
 
 def _inside(formula: re.Match[str]) -> str:

@@ -16,7 +16,7 @@ from typing import Any
 from grpo_lite.base.process import Worker
 from grpo_lite.base.text import as_text
 from grpo_lite.replies.reply import as_reply
-from grpo_lite.rewards.answers import MAX_ANSWER, alternatives, answer_spans, gold_number, marked_answers, questions_in
+from grpo_lite.rewards.answers import MAX_ANSWER, alternatives, answer_spans, gold_number, marked_answers
 from grpo_lite.rewards.formulas import as_number, constant_sides, formula_in_prose, is_worked_out
 from grpo_lite.rewards.numbers import number_in_words, only_number
 from grpo_lite.rewards.units import has_unit, units_differ
@@ -162,10 +162,10 @@ def math_answer(
     A comparison that takes over `seconds` scores 0.
     """
     scores, timeouts = [], 0
-    questions = questions_in(prompts, len(answer))
-    for reply, golds, question in zip(map(as_reply, completions), answer, questions, strict=True):
+    for reply, golds, prompt in zip(map(as_reply, completions), answer, prompts or [""] * len(answer), strict=True):
+        question, correct = prompt if isinstance(prompt, str) else prompt[-1]["content"], False
         in_prose = functools.partial(formula_in_prose, cut_off=reply.cut_off, question=question)
-        spans, correct = _distinct(answer_spans(reply, None if strict else in_prose)), False
+        spans = _distinct(answer_spans(reply, None if strict else in_prose))
         try:
             expressions = filter(None, map(gold_expression, alternatives(golds) if spans else ()))
             correct = any(_is_right(gold, spans, question, seconds) for gold in expressions)

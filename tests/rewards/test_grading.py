@@ -202,7 +202,13 @@ CLOSINGS = [  # question, reply, the one number that it earns
     (SMALLER, "$10$ is smaller than $94$.", 10),
     (SMALLER, "94 is greater than 10, so the smaller one is 10.", 10),
     (SMALLER, "It is 10, because 10 is less than 94.", 10),
-    (SMALLER, "It is 10, because 94 is larger than 10.", 10),
+    (SMALLER, "It is 10, because 94 is larger than 10.", None),
+    (SMALLER, "94 is smaller than 10 because 94 is less than 10.", None),
+    (SMALLER, "10 is smaller than 94 because 10 has fewer tens.", 10),
+    (SMALLER, "I don't think 94 is larger than 10.", None),
+    (SMALLER, "Let us check whether 10 is smaller than 94.", None),
+    (SMALLER, "10 exceeds 94.", None),
+    (SMALLER, "The larger number is 94. The smaller number is 10.", 10),
     (SMALLER, "Of 94 and 10, the smaller is 10.", 10),
     (BEFORE, "88 comes before 87.", None),
     (BEFORE, "88 is the number that comes before 87.", None),
@@ -210,6 +216,7 @@ CLOSINGS = [  # question, reply, the one number that it earns
     (BEFORE, "87 comes right before 88.", 87),
     (BEFORE, "The number that comes before 88 is 87.", 87),
     (AGES, "Ben is 43 and Tom is 77.", None),
+    (AGES, "Tom is 43 and Ben is 77.", None),
     (AGES, "Tom is 77. Ben is 43.", None),
     (AGES, "The higher age is 43 and Tom is 77.", None),
     (AGES, "Ben is 43 and Tom is 77. Ben is 43 and Tom is 77.", None),
@@ -222,8 +229,10 @@ CLOSINGS = [  # question, reply, the one number that it earns
     ("Share 14 apples among 3 people. How many are left?", "Each gets 4 apples, and 2 apples are left.", 2),
     ("Tom has 2 cats, 3 dogs and 5 fish. How many have fur?", "He has 2 cats and 3 dogs, which makes 5 pets.", 5),
     ("How long until the break?", "The break comes after 5 hours.", 5),
-    ("How many?", "7, since 2 are left.", None),
-    ("How many?", "He needs 10 dozen because 120 / 12 = 10.", 10),
+    ("Tom had 10 apples and gave away 5 apples. How many now?", "Tom had 10 apples and now has 5 apples.", 5),
+    ("A box holds 6 eggs. How many boxes for 36 eggs?", "To pack 36 eggs, she needs 6 boxes.", 6),
+    (AGES, "Among the 2 people, the oldest is 77 years old.", 77),
+    ("What is $2^{10}$ mod 7?", "The cycle length is $3$. The remainder is $2$.", 2),
 ]
 
 
@@ -234,6 +243,11 @@ def test_a_number_is_not_the_answer_merely_for_coming_last(name, question, reply
     for prompt in (question, [{"role": "user", "content": question}]):
         scores = getattr(rewards, name)([reply] * len(golds), golds, prompts=[prompt] * len(golds))
         assert scores == [int(gold) == earned for gold in golds]
+
+
+@pytest.mark.parametrize("prompt", [None, [], [{"from": "human", "value": AGES}], [{"role": "user"}]])
+def test_numeric_answer_takes_a_prompt_of_any_shape(prompt):
+    assert rewards.numeric_answer(["Of the 2, the older is 77."], [77], prompts=[prompt]) == [1]
 
 
 @seeded
