@@ -28,7 +28,7 @@ _DOUBTS = re.compile(r"(?:n['’]t|\b(?:not|false|wrong|if|whether))\b[^.\n]*$",
 
 # What stands between the numbers of "43 keys and 37 cups", or of "Ben is 43. Tom is 77".
 _SIDE_BY_SIDE = re.compile(
-    r"(?P<things>(?: [a-z]++){0,3}?)(?:,? (?:and|but|while|whereas) |[,;.]\s++|\n\s*+)(?P<lead>\w++ \w++ )?\$?"
+    r"(?P<things>(?: [a-z]++){0,3}?)(?:,? (?:and|but|so|while|whereas) |[,;.]\s++|\n\s*+)(?P<lead>\w++ \w++ )?\$?"
 )
 _LAST_THINGS = re.compile(r"(?P<things> [a-z]++)(?: in total)?[.\s]*+\Z")
 

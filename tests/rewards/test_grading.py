@@ -217,6 +217,7 @@ CLOSINGS = [  # question, reply, the one number that it earns
     (BEFORE, "The number that comes before 88 is 87.", 87),
     (AGES, "Ben is 43 and Tom is 77.", None),
     (AGES, "Tom is 43 and Ben is 77.", None),
+    (AGES, "Ben is 43, so Tom is 77.", None),
     (AGES, "Tom is 77. Ben is 43.", None),
     (AGES, "The higher age is 43 and Tom is 77.", None),
     (AGES, "Ben is 43 and Tom is 77. Ben is 43 and Tom is 77.", None),
