@@ -32,4 +32,4 @@ def with_functions(recipe: Recipe, functions: Mapping[str, Function]) -> Recipe:
         alike = {id(function.value): function for function in functions.values() if function == value}
         return alike.popitem()[1] if len(alike) == 1 else value
 
-    return Recipe.model_validate(filled(recipe.model_dump(), ""))
+    return Recipe.model_validate(filled(recipe.model_dump(exclude_unset=True), ""))
