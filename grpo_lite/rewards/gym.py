@@ -39,9 +39,10 @@ def stated_answer(reply: Reply, gold: Any = None, question: str = "") -> str | N
     if boxed := marked_answers(text, marker="boxed"):
         return agreed(boxed, str)
     is_whole_number = re.compile(r"-?\d+").fullmatch
-    number = agreed(number_spans(reply, question=question), str.strip) or ""
-    if is_whole_number(as_text(gold)) and is_whole_number(number):
-        return number
+    if is_whole_number(as_text(gold)):
+        number = agreed(number_spans(reply, question=question), str.strip)
+        if number and is_whole_number(number):
+            return number
     return None if reply.cut_off else unfenced(text).strip() or None
 
 
