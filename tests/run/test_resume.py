@@ -12,6 +12,8 @@ import safetensors
 import tiny
 import torch
 
+import grpo_lite
+from grpo_lite.api import calls
 from grpo_lite.engine.engine import Engine
 from grpo_lite.run import checkpoints
 from grpo_lite.run.folder import FORMAT, RunFolder
@@ -273,3 +275,11 @@ def test_a_mistaken_folder_points_to_the_run_that_was_meant(cli, train):
     assert f"Runs here: {meant}" in cli("train", "recipe.yaml", "--resume", status=2).err
     assert f"run folder: {meant}." in cli("generate", "runs/mine/adapter", "Hi", status=2).err
     assert os.listdir("runs") == ["mine"]
+
+
+def test_a_resume_keeps_the_runs_algorithm_after_another_run_was_given_a_function(monkeypatch):
+    monkeypatch.setitem(calls.known_functions, "another run", {})
+    grpo_lite.train("recipe.yaml", "run", overrides=["train.steps=2", "rollout.selection=uniform"], progress=False)
+    grpo_lite.train("recipe.yaml", "run", resume=True, progress=False)
+    resumed = grpo_lite.load_recipe("run")
+    assert (resumed.rollout.selection, resumed.loss.type, resumed.loss.beta) == ("uniform", "grpo", 0.04)

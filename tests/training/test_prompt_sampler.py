@@ -7,7 +7,6 @@ import pytest
 import tiny
 
 import grpo_lite
-from grpo_lite.api import calls
 from grpo_lite.data.order import UniformOrder
 from grpo_lite.data.rows import Row
 from grpo_lite.engine.engine import Engine
@@ -46,11 +45,3 @@ def test_a_checkpoint_with_only_a_position_still_knows_its_rows(project):
     shutil.copytree(tiny.FIXTURES / "format-1", "old")
     grpo_lite.train("old/run", resume=True, overrides=["train.steps=3", "runtime.device=cpu"], progress=False)
     assert recorded("old/run") == trained_on("old/run")
-
-
-def test_a_resume_keeps_the_runs_algorithm_after_another_run_was_given_a_function(project, monkeypatch):
-    monkeypatch.setitem(calls.known_functions, "another run", {})
-    grpo_lite.train("recipe.yaml", "run", overrides=["train.steps=2", "rollout.selection=uniform"], progress=False)
-    grpo_lite.train("recipe.yaml", "run", resume=True, progress=False)
-    resumed = grpo_lite.load_recipe("run")
-    assert (resumed.rollout.selection, resumed.loss.type, resumed.loss.beta) == ("uniform", "grpo", 0.04)
