@@ -6,7 +6,6 @@ None stands for not scored, never 0.
 import functools
 import logging
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from grpo_lite.inference.other_sets import OtherSetEvaluator
 from grpo_lite.rewards.catalogue import options
 from grpo_lite.rewards.reward_function import RewardFunction, Score
 from grpo_lite.rewards.trial import is_full
+from grpo_lite.rewards.voting import majority
 from grpo_lite.run.results import Evaluation
 from grpo_lite.task.scoring import ScoredGroup
 from grpo_lite.task.task import Task
@@ -187,7 +187,8 @@ class Evaluator:
             f"pass@{k}": [max(row) if any(row) or len(row) == k else None for row in marks],
         }
         if self.metric and self.metric.knows_gold:
-            rows[f"majority@{k}"] = world.gather([self._majority(self.metric, x) for x in world.share_of(sampled)])
+            votes = [majority(self.metric, group.inputs, self.correct(group)) for group in world.share_of(sampled)]
+            rows[f"majority@{k}"] = world.gather(votes)
         return rows
 
     def _answer(self, examples: Sequence[Example], step: int, cap: int, samples: int = 0) -> list[ScoredGroup]:
@@ -232,16 +233,3 @@ class Evaluator:
 
     def _strict(self, grader: RewardFunction, group: ScoredGroup) -> Score:
         return grader.score(group.inputs, self.rubric.state(0), strict=True)[0][0]
-
-    def _majority(self, grader: RewardFunction, group: ScoredGroup) -> float:
-        """Whether the commonest answer is right; a tie earns its share. Replies without an answer do not vote."""
-        assert grader.builtin
-        votes = [grader.builtin.vote(item.reply) for item in group.inputs]
-        # All correct replies are one answer, however they are written.
-        counts = Counter(
-            ("correct",) if correct else vote
-            for vote, correct in zip(votes, self.correct(group))
-            if correct or vote is not None
-        )
-        winners = [vote for vote, count in counts.items() if count == max(counts.values())]
-        return (("correct",) in winners) / max(1, len(winners))

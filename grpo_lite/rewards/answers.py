@@ -138,8 +138,8 @@ def questions_in(prompts: Sequence[Any] | None, count: int) -> list[str]:
     return [""] * count if prompts is None else list(map(as_text, prompts))
 
 
-def final_number(reply: Reply, strict: bool = False) -> Fraction | None:
-    return agreed(number_spans(reply, strict), stated_number)
+def final_number(reply: Reply) -> Fraction | None:
+    return agreed(number_spans(reply), stated_number)
 
 
 def gold_spans(answer: Any) -> list[str]:

@@ -13,6 +13,7 @@ import regex
 from grpo_lite import rewards
 from grpo_lite.base.databases import database_file, schema_of
 from grpo_lite.base.errors import InputError, suggest
+from grpo_lite.base.text import as_text
 from grpo_lite.replies.reply import Reply, as_reply
 from grpo_lite.rewards import (
     answers,
@@ -43,8 +44,8 @@ class Builtin:
     columns: tuple[str, ...] = ()
     # For rewards that judge correctness: the row's final answer as text (None if it cannot be read), ...
     gold: Callable[["Row", Args], str | None] | None = None
-    # ... and a completion's, as something to count in a majority vote.
-    vote: Callable[[Reply], Hashable] = answers.final_text
+    # ... and a reply's, for a majority vote. If the reward needs the column `answer`, this must be fit to stand in it.
+    vote: Callable[[Reply, "Row", Args], Hashable] = lambda reply, *_: answers.final_text(reply)
     optional_columns: tuple[str, ...] = ()
     slow: bool = False  # so it is worth scoring a group while others decode
 
@@ -108,9 +109,37 @@ def _gold_of_gym(row: "Row", args: Args) -> str | None:
     return (row.answer or "") if row.columns.get("gym_entry") else None
 
 
-def _vote_fields(reply: Reply) -> str | None:
-    found = fields.stated_json(reply) or fields.stated_json(reply, is_list=True)
-    return json.dumps(found, sort_keys=True) if found else None
+def _vote_number(reply: Reply, row: "Row", args: Args) -> str | None:
+    return next(iter(answers.number_spans(reply)), None)
+
+
+def _vote_expression(reply: Reply, row: "Row", args: Args) -> str:
+    return ", ".join(symbolic.expression_spans(reply))
+
+
+def _vote_choice(reply: Reply, row: "Row", args: Args) -> str | None:
+    return choices.final_choice(reply, choices=args.get("choices", choices.LETTERS))
+
+
+def _vote_countdown(reply: Reply, row: "Row", args: Args) -> Hashable:
+    return equations.final_expression(reply, args.get("strict", False))
+
+
+def _vote_program(reply: Reply, row: "Row", args: Args) -> str | None:
+    return code.code_of(reply.content)
+
+
+def _vote_fields(reply: Reply, row: "Row", args: Args) -> str | None:
+    found = fields.stated_json(reply, is_list=(_gold_fields(row, args) or "").startswith("["))
+    return None if found is None else json.dumps(found)
+
+
+def _vote_query(reply: Reply, row: "Row", args: Args) -> str | None:
+    return queries.query_of(reply)
+
+
+def _vote_of_gym(reply: Reply, row: "Row", args: Args) -> str | None:
+    return gym.stated_answer(reply, row.answer, as_text(row.prompt))
 
 
 def _environment(environment_reward: list[float | None], **_: Any) -> list[Any]:
@@ -118,17 +147,15 @@ def _environment(environment_reward: list[float | None], **_: Any) -> list[Any]:
 
 
 BUILTINS = {
-    "numeric_answer": Builtin(rewards.numeric_answer, ("answer",), _gold_number, answers.final_number),
-    "math_answer": Builtin(rewards.math_answer, ("answer",), _gold_expression),
+    "numeric_answer": Builtin(rewards.numeric_answer, ("answer",), _gold_number, _vote_number),
+    "math_answer": Builtin(rewards.math_answer, ("answer",), _gold_expression, _vote_expression),
     "exact_match": Builtin(rewards.exact_match, ("answer",), _gold_text),
-    "multiple_choice": Builtin(rewards.multiple_choice, ("answer",), _gold_choice, choices.final_choice),
-    "countdown": Builtin(rewards.countdown, ("numbers", "target"), _gold_countdown, equations.final_expression),
-    "unit_tests": Builtin(
-        rewards.unit_tests, ("tests",), _gold_tests, lambda x: code.code_of(x.content), _BESIDE_TESTS, slow=True
-    ),
+    "multiple_choice": Builtin(rewards.multiple_choice, ("answer",), _gold_choice, _vote_choice),
+    "countdown": Builtin(rewards.countdown, ("numbers", "target"), _gold_countdown, _vote_countdown),
+    "unit_tests": Builtin(rewards.unit_tests, ("tests",), _gold_tests, _vote_program, _BESIDE_TESTS, slow=True),
     "json_fields": Builtin(rewards.json_fields, ("answer",), _gold_fields, _vote_fields),
-    "sql": Builtin(rewards.sql, ("answer",), _gold_query, queries.query_of, ("db_id",)),
-    "reasoning_gym": Builtin(rewards.reasoning_gym, ("gym_entry",), _gold_of_gym, gym.stated_answer),
+    "sql": Builtin(rewards.sql, ("answer",), _gold_query, _vote_query, ("db_id",)),
+    "reasoning_gym": Builtin(rewards.reasoning_gym, ("gym_entry",), _gold_of_gym, _vote_of_gym),
     "judge": Builtin(rewards.judge, slow=True),
     "answer_format": Builtin(rewards.answer_format),
     "think_format": Builtin(rewards.think_format),

@@ -15,7 +15,7 @@ from typing import Any
 
 from grpo_lite.base.process import Worker
 from grpo_lite.base.text import as_text
-from grpo_lite.replies.reply import as_reply
+from grpo_lite.replies.reply import Reply, as_reply
 from grpo_lite.rewards.answers import MAX_ANSWER, alternatives, answer_spans, gold_number, marked_answers
 from grpo_lite.rewards.formulas import as_number, constant_sides, formula_in_prose, is_worked_out
 from grpo_lite.rewards.numbers import number_in_words, only_number
@@ -104,6 +104,11 @@ def _distinct(spans: list[str]) -> list[str]:
     return list(dict.fromkeys(span.strip("$ ") for span in spans))
 
 
+def expression_spans(reply: Reply, strict: bool = False, question: str = "") -> list[str]:
+    in_prose = functools.partial(formula_in_prose, cut_off=reply.cut_off, question=question)
+    return _distinct(answer_spans(reply, None if strict else in_prose))
+
+
 def gold_expression(answer: Any) -> str | None:
     """Returns the gold expression. A worked solution with several boxes needs them all."""
     text = as_text(answer)
@@ -164,8 +169,7 @@ def math_answer(
     scores, timeouts = [], 0
     for reply, golds, prompt in zip(map(as_reply, completions), answer, prompts or [""] * len(answer), strict=True):
         question, correct = prompt if isinstance(prompt, str) else prompt[-1]["content"], False
-        in_prose = functools.partial(formula_in_prose, cut_off=reply.cut_off, question=question)
-        spans = _distinct(answer_spans(reply, None if strict else in_prose))
+        spans = expression_spans(reply, strict, question)
         try:
             expressions = filter(None, map(gold_expression, alternatives(golds) if spans else ()))
             correct = any(_is_right(gold, spans, question, seconds) for gold in expressions)
