@@ -10,7 +10,7 @@ import random
 import weakref
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from statistics import fmean
 
 import torch
 
@@ -27,8 +27,8 @@ from grpo_lite.model.source import skeleton
 from grpo_lite.planner import speed
 from grpo_lite.planner.for_recipe import plan_recipe
 from grpo_lite.planner.gpus import named_gpu
-from grpo_lite.planner.plan import Plan
 from grpo_lite.recipe import load_recipe
+from grpo_lite.rewards.first_look import first_look_size
 from grpo_lite.rollout.batch import DecodeRow
 from grpo_lite.rollout.drivers import SingleTurns
 from grpo_lite.rollout.scheduler import Scheduler
@@ -58,7 +58,9 @@ class EndingByChance(ScriptedDecoder):
 class Scripted:
     """Owns a stream as `AdaptiveSampler` does once its steps have their full size, with scripted rewards."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_look: int) -> None:
+        self.first_look, self.takes_the_rest = first_look, first_look < GROUP
+        self.rewards: dict[OpenGroup, list[bool]] = {}
         examples = [Example(Row("", str(n), None, {}), [1]) for n in range(ROWS)]
         self.picker, self.rng = PromptPicker(Dataset(examples, []), seed=0), random.Random(0)
         self.picks: dict[tuple[int, ...], Pick] = {}
@@ -67,29 +69,35 @@ class Scripted:
     def next_group(self) -> OpenGroup:
         pick = self.picker.next()
         self.picks[(pick.number,)] = pick
-        return OpenGroup.new(Request([2 + pick.row] * PROMPT_TOKENS, (pick.number,)), GROUP)
+        return OpenGroup.new(Request([2 + pick.row] * PROMPT_TOKENS, (pick.number,)), self.first_look)
+
+    def rewards_of(self, group: OpenGroup) -> list[bool]:
+        row, rewards = self.picks[group.request.seed].row, self.rewards.setdefault(group, [])
+        chance = 1.0 if row % 10 < 7 else 0.0 if row % 10 == 7 else 0.5
+        rewards += [self.rng.random() < chance for _ in group.members[len(rewards) :]]
+        return rewards
+
+    def more_for(self, groups: Sequence[OpenGroup]) -> list[int]:
+        return [0 if any(self.rewards_of(group)) else GROUP - len(group.members) for group in groups]
 
     def on_whole(self, group: OpenGroup, place: int) -> None: ...
 
     def take(self, batch: Sequence[OpenGroup]) -> bool:
-        for pick in (self.picks.pop(group.request.seed) for group in batch):
-            chance = 1.0 if pick.row % 10 < 7 else 0.0 if pick.row % 10 == 7 else 0.5
-            self.scored.append((pick, sum(self.rng.random() < chance for _ in range(GROUP)) / GROUP))
+        self.scored += [(self.picks[group.request.seed], fmean(self.rewards_of(group))) for group in batch]
         enough = min(sum(0 < mean < 1 for _, mean in self.scored), sum(pick.in_turn for pick, _ in self.scored))
         return enough < BATCH and len(self.scored) < MOST_BATCHES * BATCH
 
 
-def card_plan(selection: str) -> tuple[Any, Plan]:
-    recipe = load_recipe("card-6gb", [f"rollout.selection={selection}", "runtime.memory=5GB"])
-    config = shape_config("Qwen3-4B")
-    return config, plan_recipe(recipe, config, Hardware(torch.device("cuda"), torch.bfloat16))
-
-
-def count(selection: str, steps: int) -> dict[str, float]:
-    (config, plan), rates = card_plan(selection), named_gpu("RTX 3060").rates
+def count(selection: str, steps: int, first_look: bool = True) -> dict[str, float]:
+    sets = [f"rollout.selection={selection}", f"rollout.first_look={first_look}", "runtime.memory=5GB"]
+    recipe, config = load_recipe("card-6gb", sets), shape_config("Qwen3-4B")
+    plan, rates = (
+        plan_recipe(recipe, config, Hardware(torch.device("cuda"), torch.bfloat16)),
+        named_gpu("RTX 3060").rates,
+    )
     work, streams, model = plan.work, selection == "adaptive", skeleton(config)
     params = SamplingParams(GROUP, CAP, (STOP,), stream_prefix=() if streams else None)
-    owner, carried, totals = Scripted(), [], Counter[str]()
+    owner, carried, totals = Scripted(first_look_size(recipe)), [], Counter[str]()
     with fake_tensors(), torch.no_grad():
         policy = assemble(model, Hardware(torch.device("meta"), torch.bfloat16, graphs=True), LoraSpec(), nf4=False)
         decoder = EndingByChance(policy, params, plan.choices.rollout)
@@ -104,7 +112,8 @@ def count(selection: str, steps: int) -> dict[str, float]:
             driver.drive(scheduler)
             if streams:
                 carried, (picks, means) = driver.left_open(), zip(*owner.scored)
-                owner.picker.observe(picks, [Outcome({"reward": x}, 0 < x < 1, x) for x in means])
+                sizes = [len(group.completions) for group in driver.groups()]
+                owner.picker.observe(picks, [Outcome({"reward": x}, 0 < x < 1, x, n) for x, n in zip(means, sizes)])
             else:
                 owner.take(batch)
             useful = [group for group, (_, mean) in zip(driver.groups(), owner.scored) if 0 < mean < 1]
@@ -124,8 +133,9 @@ def count(selection: str, steps: int) -> dict[str, float]:
 
 
 def main() -> None:
-    for selection, steps in (("uniform", 300), ("adaptive", 120)):
-        print(selection, {name: round(value, 2) for name, value in count(selection, steps).items()})
+    for selection, steps, first_look in (("uniform", 300, False), ("adaptive", 120, False), ("adaptive", 400, True)):
+        counts = count(selection, steps, first_look)
+        print(selection + ", with a first look" * first_look, {name: round(x, 2) for name, x in counts.items()})
 
 
 if __name__ == "__main__":

@@ -249,6 +249,14 @@ def save_model(folder, family="llama", **changes):
 UNEVEN_LENGTHS = "rollout.max_new_tokens=40", "rollout.stop=[a, b, c, d]"
 
 
+def first_looks():
+    """Writes data on which a random model is sometimes right, and returns settings under which groups grow."""
+    rows = ({"question": f"Name a digit, {n}.", "answer": list("0123456789")} for n in range(40))
+    write("digits.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    data = "data.train=digits.jsonl", "data.list_answers=any"
+    return *UNEVEN_LENGTHS, *data, "rewards=[numeric_answer]", "rollout.group_size=8"
+
+
 def write_project(folder, model_dir):
     rows = [{"question": f"What is {n} + 1?", "answer": f"Add one.\n#### {n + 1}"} for n in range(30)]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")

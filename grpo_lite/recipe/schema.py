@@ -155,7 +155,13 @@ class RolloutSettings(Section):
         "defaults: temperature 1, the `grpo` loss, `beta` 0.04, a learning rate of 3e-5 and `adam_beta1` 0.9.",
         older="uniform",
     )
-    group_size: int = key(8, "Completions per prompt.", le=4096, resume="recorded")
+    group_size: int = key(8, "Completions per prompt; with a first look, the most.", le=4096, resume="recorded")
+    first_look: bool = key(
+        True,
+        "Under `adaptive`, sample half of a group, and [the rest only if none is right](algorithms.md#a-first-look).",
+        resume="recorded",
+        older=False,
+    )
     max_new_tokens: int = key(512, "Cap on a completion's length.", ge=1, resume="recorded")
     temperature: AutoOrPositive = key(
         "auto",

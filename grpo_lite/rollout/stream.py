@@ -1,7 +1,8 @@
 """A rollout that keeps the decode batch full: a finished completion gives its row to the next one at once.
 
-The stream hands over groups in batches, and ends when its owner has had enough. Groups that are still open then are
-carried over: the next stream goes on with them, under the updated weights.
+When a group's completions have ended, the stream's owner may give it more. The stream hands over whole groups in
+batches, and ends when its owner has had enough. Groups that are still open then are carried over: the next stream goes
+on with them, under the updated weights.
 
 Every process holds the same list of open groups, and they exchange what has finished after each tick of a few decode
 steps. So, unless memory limits the batch, a run does not depend on the number of processes or on CUDA graphs.
@@ -38,6 +39,10 @@ class OpenGroup:
     def unfinished(self) -> int:
         return self.ended.count(False)
 
+    def grow(self, count: int) -> None:
+        self.members = self.members + [Trajectory([], [], [], False)] * count
+        self.ended = self.ended + [False] * count
+
     def as_group(self) -> Group:
         return Group(self.request.prompt, self.members)
 
@@ -48,8 +53,13 @@ class OpenGroup:
 
 
 class StreamOwner(Protocol):
+    takes_the_rest: bool  # whether, once it has had enough, it also takes the whole groups that are left, however few
+
     def next_group(self) -> OpenGroup:
         """Returns a new group to start."""
+
+    def more_for(self, groups: Sequence[OpenGroup]) -> list[int]:
+        """Is shown groups whose completions have all ended, and returns how many more each of them gets."""
 
     def on_whole(self, group: OpenGroup, place: int) -> None:
         """Is told early of a group of the next batch, so that slow rewards can start."""
@@ -94,6 +104,7 @@ class Stream:
             self._tick(scheduler)
             self._exchange(self.just_ended, have_ended=True)
             self.just_ended = []
+            self._grow_or_close(scheduler)
         self._exchange(list(self.decoding), have_ended=False)
 
     def groups(self) -> list[Group]:
@@ -138,17 +149,25 @@ class Stream:
             wants_more = self.owner.take(batch)
             self.taken, self.whole, self.announced = self.taken + batch, self.whole[self.batch_size :], 0
             if not wants_more:
-                return False
+                break
+        if self.whole and self.owner.takes_the_rest:
+            self.owner.take(self.whole)
+            self.taken, self.whole = self.taken + self.whole, []
+        return False
 
     def _refill(self, scheduler: Scheduler) -> None:
         while (
             sum(group.unfinished for group in self.process_of) < self.rows
             and len(self.process_of) < OPEN_BATCHES * self.batch_size
         ):
-            self._assign(group := self.owner.next_group())
-            if self.process_of[group] == self.world.rank:
-                for member, completion in enumerate(scheduler.add(self._request(group))):
-                    self.decoding[completion] = group, member
+            self._start(self.owner.next_group(), scheduler)
+
+    def _start(self, group: OpenGroup, scheduler: Scheduler) -> None:
+        self._assign(group)
+        if self.process_of[group] == self.world.rank:
+            request = self._request(group)
+            for start, completion in zip(request.unfinished, scheduler.add(request)):
+                self.decoding[completion] = group, start.member
 
     def _tick(self, scheduler: Scheduler) -> None:
         """Decodes this process's share of the oldest completions. A row that ends stays empty until the next tick."""
@@ -168,9 +187,15 @@ class Stream:
         for of_process in self.world.gather([mine]):
             for at, member, trajectory in of_process:
                 groups[at].members[member], groups[at].ended[member] = trajectory, have_ended
-        for group in groups:
-            if not group.unfinished:
-                del self.process_of[group]
+
+    def _grow_or_close(self, scheduler: Scheduler) -> None:
+        ended = [group for group in self.process_of if not group.unfinished]
+        for group, more in zip(ended, self.owner.more_for(ended) if ended else (), strict=True):
+            del self.process_of[group]
+            if more:
+                group.grow(more)
+                self._start(group, scheduler)
+            else:
                 self.whole.append(group)
 
 

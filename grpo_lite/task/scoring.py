@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from grpo_lite.data.dataset import Example
 from grpo_lite.environments.episode_runner import with_text_added
@@ -53,7 +54,9 @@ def known(scores: Sequence[Score]) -> list[float]:
 
 
 def reward_matrix(groups: Sequence[ScoredGroup]) -> Tensor:
-    return torch.tensor([group.rewards for group in groups], dtype=torch.float64)
+    """Returns a row for each group. That of a smaller group ends in NaN, like completions that were not scored."""
+    rows = [torch.tensor(group.rewards, dtype=torch.float64) for group in groups]
+    return pad_sequence(rows, batch_first=True, padding_value=math.nan)
 
 
 def reward_inputs(chat_format: ChatFormat, example: Example, group: Group) -> list[RewardInput]:
@@ -86,8 +89,11 @@ def reward_inputs(chat_format: ChatFormat, example: Example, group: Group) -> li
 def score_groups(
     rubric: Rubric, groups: Sequence[Group], inputs: Sequence[Sequence[RewardInput]], step: int, with_metric: bool
 ) -> list[ScoredGroup]:
-    """The rewards get all groups in one call, so the groups must be of one size."""
-    (size,) = {len(group.completions) for group in groups} or {1}
+    """The rewards get all groups in one call if those are of one size, and otherwise a call for each."""
+    sizes = {len(group.completions) for group in groups} or {1}
+    if len(sizes) > 1:
+        return [score_groups(rubric, [group], [x], step, with_metric)[0] for group, x in zip(groups, inputs)]
+    (size,) = sizes
     scores = rubric.score([x for of_group in inputs for x in of_group], size, step, with_metric)
     scored = []
     for at, group in enumerate(groups):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from grpo_lite.engine.engine import Engine
+from grpo_lite.rewards.first_look import deciding_reward, first_look_size
 from grpo_lite.rollout.stream import OpenGroup, Stream
 from grpo_lite.rollout.trajectory import Group, Request, Trajectory
 from grpo_lite.task.scoring import ScoredGroup, known
@@ -18,12 +19,16 @@ from grpo_lite.training.usefulness import Usefulness, spread
 
 
 class AdaptiveSampler(GroupSampler):
-    """Groups are scored in batches of `train.prompts_per_step`, so a reward function sees batches of one size."""
+    """Groups are scored in batches of `train.prompts_per_step`, so a user's function sees batches of one size."""
 
     def __init__(self, task: Task, engine: Engine, clock: Clock) -> None:
         super().__init__(task, engine, clock)
         self.settings, self.wanted = task.recipe.rollout, task.recipe.train.prompts_per_step
         self.picker, self.usefulness = PromptPicker(task.dataset, self.seed), Usefulness(task.recipe, task.rubric)
+        can_grow = engine.policy.paths.shared_prompts
+        self.first_look = first_look_size(task.recipe) if can_grow else self.settings.group_size  # its size
+        # With first looks, twice as many groups are open. Those that are whole would go stale if they had to wait.
+        self.takes_the_rest = self.first_look < self.settings.group_size
         self.carried: list[OpenGroup] = []
         self.picks: dict[tuple[int, ...], Pick] = {}  # of the open groups, by their seeds
         # Of the step under way.
@@ -42,7 +47,7 @@ class AdaptiveSampler(GroupSampler):
             self.carried = stream.left_open()
 
         groups, taught = [group for _, group in self.scored], self._taught()
-        self.picker.observe([pick for pick, _ in self.scored], list(map(_outcome, groups, taught)))
+        self.picker.observe([pick for pick, _ in self.scored], list(map(self._outcome, groups, taught)))
         tokens, carried_out = sum(sum(group.lengths) for group in groups), _tokens_in(self.carried)
         metrics = self.picker.estimate() | {
             "useful_groups": statistics.fmean(taught),
@@ -91,14 +96,38 @@ class AdaptiveSampler(GroupSampler):
         return Request(self.picker.example(pick).tokens, (self.seed, TRAINING, pick.number, 0))
 
     def _open(self, pick: Pick) -> OpenGroup:
-        group = OpenGroup.new(self._request(pick), self.settings.group_size)
+        group = OpenGroup.new(self._request(pick), self.first_look)
         self.picks[group.request.seed] = pick
         return group
 
-    # The next three methods are what a `Stream` asks of its owner.
+    def _outcome(self, group: ScoredGroup, teaches: bool) -> Outcome:
+        """Scores the first look alone. Only prompts that failed in it get more, so the whole group's mean is biased."""
+        columns = {"reward": group.rewards} | {f"rewards/{label}/mean": part for label, part in group.parts.items()}
+        scored = {name: known(column[: self.first_look]) for name, column in columns.items()}
+        scores = {name: statistics.fmean(column) for name, column in scored.items() if column}
+        return Outcome(scores if "reward" in scores else {}, teaches, group.level, len(group.rewards))
+
+    def _missing_from(self, group: OpenGroup) -> int:
+        """Returns how many more completions the group gets, now that those it has have ended."""
+        missing, place = self.settings.group_size - len(group.members), deciding_reward(self.task.recipe)
+        if not missing:
+            return 0
+        assert place is not None
+        rubric, example = self.task.rubric, self.picker.example(self.picks[group.request.seed])
+        scores, _ = rubric.functions[place].score(self.task.read(example, group.as_group()), rubric.state(self.step))
+        return 0 if 1.0 in scores else missing
+
+    # The next four methods are what a `Stream` asks of its owner.
 
     def next_group(self) -> OpenGroup:
         return self._open(self.picker.next())
+
+    def more_for(self, groups: Sequence[OpenGroup]) -> list[int]:
+        if self.first_look == self.settings.group_size:
+            return [0] * len(groups)
+        world = self.engine.world
+        with self.meter.waiting_for_rewards():
+            return world.gather([self._missing_from(group) for group in world.share_of(groups)])
 
     def on_whole(self, group: OpenGroup, place: int) -> None:
         if place in self.engine.world.share_of(range(self.wanted)):
@@ -115,7 +144,7 @@ class AdaptiveSampler(GroupSampler):
 
     @property
     def _shape_of_groups(self) -> list[Any]:
-        return [self.settings.group_size, self.settings.max_new_tokens, self.settings.stop]
+        return [self.first_look, self.settings.group_size, self.settings.max_new_tokens, self.settings.stop]
 
     def state_dict(self) -> dict[str, Any]:
         carried = [
@@ -146,9 +175,3 @@ class AdaptiveSampler(GroupSampler):
 
 def _tokens_in(groups: Sequence[OpenGroup]) -> int:
     return sum(member.length for group in groups for member in group.members)
-
-
-def _outcome(group: ScoredGroup, teaches: bool) -> Outcome:
-    columns = {"reward": group.rewards} | {f"rewards/{label}/mean": part for label, part in group.parts.items()}
-    scores = {name: statistics.fmean(known(column)) for name, column in columns.items() if known(column)}
-    return Outcome(scores if "reward" in scores else {}, teaches, group.level)

@@ -20,7 +20,7 @@ from grpo_lite.training.likeness import Likeness
 MOST_RETURNS = 2 / 3  # their share of the picks where no prompt in turn teaches; it falls to 0 where all do
 RETURNS_IN_A_ROW = 4  # of one prompt; with more, a run learns a few prompts at the cost of the others
 WAITING = 64  # prompts that taught and wait to come back; the oldest give way, as they may be solved by now
-NEARLY_SOLVED = 0.7  # the `Outcome.level` from which a prompt does not come back
+NEARLY_SOLVED = 0.7  # the estimated pass rate from which a prompt does not come back
 LEAST_CHANCE = 1 / 8  # that a prompt takes its turn
 FORGIVEN = 2  # misses after it has taught, since a prompt with rare successes mostly misses
 MEMORY = 16  # groups over which `Source.teaching` averages
@@ -52,6 +52,12 @@ class Outcome:
     scores: Scores  # empty if it was not scored
     teaches: bool
     level: float  # where its mean reward lies, from its worst at 0 to its best at 1
+    size: int  # completions in the group
+
+    @property
+    def is_nearly_solved(self) -> bool:
+        """By Laplace's rule of succession, so that six right of eight count as that, and three of four do not."""
+        return (self.level * self.size + 1) / (self.size + 2) >= NEARLY_SOLVED
 
     @property
     def worth(self) -> float:
@@ -130,7 +136,7 @@ class PromptPicker:
                 in_turn.setdefault(pick.source, []).append((score, 1))
                 if pick.passed_over:
                     in_turn[pick.source].append((_weighted_means(source.stand_ins), pick.passed_over))
-            has_more_to_teach = teaches and outcome.level < NEARLY_SOLVED and pick.returns < RETURNS_IN_A_ROW
+            has_more_to_teach = teaches and not outcome.is_nearly_solved and pick.returns < RETURNS_IN_A_ROW
             if has_more_to_teach and all(pick.row != other for other, _ in source.waiting):
                 source.waiting = [*source.waiting, [pick.row, pick.returns + 1]][-WAITING:]
             source.misses[row] = -FORGIVEN if teaches else source.misses.get(row, 0) + 1

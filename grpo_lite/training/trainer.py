@@ -6,6 +6,7 @@ not run through the update. `adaptive`, the default, changes which groups a step
 """
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from grpo_lite.engine.training_sample import Sample, with_logp_old
 from grpo_lite.objective import Objective, group_advantages, token_weights
@@ -65,9 +66,9 @@ def with_advantages(groups: list[ScoredGroup], recipe: Recipe) -> list[Sample]:
     """Returns this process's completions, each with its advantage and its tokens' weight in the whole step's loss."""
     loss = recipe.loss
     advantages = group_advantages(reward_matrix(groups), recipe.reward_scaling)  # [prompts, group size]
-    lengths = torch.tensor([group.lengths for group in groups])
+    lengths = pad_sequence([torch.tensor(group.lengths) for group in groups], batch_first=True)
     if loss.mask_truncated:
-        lengths *= ~torch.tensor([group.truncated for group in groups])
+        lengths *= ~pad_sequence([torch.tensor(group.truncated) for group in groups], batch_first=True)
     weights = token_weights(lengths, loss.type, recipe.rollout.max_new_tokens)
     if loss.skip_flat_groups:
         weights[torch.tensor([group.flat for group in groups])] = 0

@@ -19,14 +19,19 @@ PARAMS = SamplingParams(3, 50, STOPS[::2], stream_prefix=tuple(PREFIX), longest_
 
 
 class Owner:
-    """Wants one batch from each stream."""
+    """Wants one batch from each stream. Most of its groups start small, and then grow to their full size."""
+
+    takes_the_rest = False
 
     def __init__(self):
         self.requests, self.taken = [], []
 
     def next_group(self):
         self.requests.append(Request(PREFIXED[len(self.requests) % 4], (len(self.requests),)))
-        return OpenGroup.new(self.requests[-1], PARAMS.group_size)
+        return OpenGroup.new(self.requests[-1], 1 + len(self.requests) % PARAMS.group_size)
+
+    def more_for(self, groups):
+        return [PARAMS.group_size - len(group.members) for group in groups]
 
     def on_whole(self, group, place):
         assert not group.unfinished and place < 2

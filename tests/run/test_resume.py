@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -244,6 +245,16 @@ def test_a_process_with_only_flat_groups_or_none_does_not_hang(train):
     torchrun("two", *sets)
     assert_same_updates("one", "two")
     assert any(line["groups_sampled"] == 3 for line in tiny.lines("two/metrics.jsonl"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_two_processes_take_the_first_looks_that_one_does_and_resume_among_them(train):
+    sets = *tiny.first_looks(), "train.learning_rate=1e-3", "train.steps=4", "eval.limit=0"
+    train("one", *sets)
+    torchrun("two", *sets, "train.steps=2")
+    torchrun("two", *sets, resume=True)
+    assert_same_updates("one", "two")
+    assert set(Counter((x["step"], x["group"]) for x in tiny.lines("two/completions.jsonl")).values()) == {4, 8}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
