@@ -5,7 +5,8 @@ python -m benchmarks.learning --run --models tiny              # runs the trials
 python -m benchmarks.learning --run --models 135M --tasks hard --set train.updates_per_rollout=2
 
 The baseline is `rollout.selection: uniform`, with two steps of warm-up, and with the learning rate and the temperature
-that did best on the task's first seed. With `--set`, the change is also compared with the defaults, seed by seed.
+that did best on the task: all are tried on one seed, and the best three on two more.
+With `--set`, the change is also compared with the defaults, seed by seed.
 Each trial is added to `--results` as it ends, so a stopped benchmark goes on.
 After a change to the algorithm, delete the lines that it outdates.
 """
@@ -33,6 +34,7 @@ RATES = {
     "360M": (("3e-4", "8e-4"), ("1.5e-4", "5e-4")),
 }
 TEMPERATURES = ("0.7", "1.0")
+FINALISTS, TUNING_SEEDS = 3, (0, 1, 2)  # one seed alone may pick a setting by luck
 DEFAULTS: Settings = ()
 BASELINE = ("rollout.selection=uniform", "train.warmup_steps=2")
 HALF, END = -2, -1  # places in a trial's curve
@@ -66,23 +68,34 @@ class Record:
             for other in self.find(model, task, theirs, [seed])
         ]
 
-    def best(self, trials: Sequence[Trial]) -> Settings | None:
-        """Returns the settings that ended best, among those of these trials that are on record."""
-        tried = [trial for trial in trials if trial in self.results]
-        return max(tried, key=lambda trial: self.results[trial]["curve"][END]["accuracy"]).settings if tried else None
+    def ranked(self, trials: Sequence[Trial]) -> list[Settings]:
+        """Returns the trials' settings, by their mean final accuracy, best first. Empty until all are on record."""
+        if any(trial not in self.results for trial in trials):
+            return []
+        ends: dict[Settings, list[float]] = {}
+        for trial in trials:
+            ends.setdefault(trial.settings, []).append(self.results[trial]["curve"][END]["accuracy"])
+        return sorted(ends, key=lambda settings: statistics.fmean(ends[settings]), reverse=True)
 
     def search(self, model: str, task: str) -> list[Trial]:
-        """Returns the trials that tune the baseline. The later ones depend on how the first ones ended."""
+        """Returns the trials of the round that the baseline's tuning has reached. There are three rounds."""
         rates, more_rates = RATES[model]
         tried_at = {baseline(rate, temperature): temperature for temperature in TEMPERATURES for rate in rates}
-        first = [Trial(model, task, settings, 0) for settings in tried_at]
-        if not (best := self.best(first)):
-            return first
-        return first + [Trial(model, task, baseline(rate, tried_at[best]), 0) for rate in more_rates]
+        trials = [Trial(model, task, settings, 0) for settings in tried_at]
+        if ranked := self.ranked(trials):
+            trials += [Trial(model, task, baseline(rate, tried_at[ranked[0]]), 0) for rate in more_rates]
+        if ranked := self.ranked(trials):
+            trials = [Trial(model, task, settings, seed) for settings in ranked[:FINALISTS] for seed in TUNING_SEEDS]
+        return trials
+
+    def tuned(self, model: str, task: str) -> Settings | None:
+        """Returns the baseline's settings, or None until its tuning is on record."""
+        ranked = self.ranked(self.search(model, task))
+        return ranked[0] if ranked else None
 
     def tune(self, model: str, task: str, out: Path, dtype: str) -> None:
-        while missing := [trial for trial in self.search(model, task) if trial not in self.results]:
-            self.complete(missing[:1], out, dtype)
+        while not self.tuned(model, task):
+            self.complete(self.search(model, task), out, dtype)
 
 
 def baseline(rate: str, temperature: str) -> Settings:
@@ -151,7 +164,7 @@ def main() -> None:
     for model, task in ((model, task) for model in args.models for task in args.tasks):
         if args.run:
             record.tune(model, task, args.out, args.dtype)
-        if not (tuned := record.best(record.search(model, task))):
+        if not (tuned := record.tuned(model, task)):
             continue
         if args.run:
             trials = [Trial(model, task, settings, seed) for settings in (tuned, DEFAULTS, ours) for seed in args.seeds]
