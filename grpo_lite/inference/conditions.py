@@ -10,7 +10,7 @@ from grpo_lite.recipe.values import file_of
 from grpo_lite.rewards.reward_function import RewardFunction
 from grpo_lite.run.files import digest
 
-GRADING = "3"  # changes when a built-in reward comes to score the same reply otherwise
+GRADING = "4"  # changes when a built-in reward comes to score the same reply, or to count the same vote, otherwise
 
 
 def short_hash(value: Any) -> str:

@@ -37,9 +37,15 @@ def _agreeing(grader: RewardFunction, inputs: Sequence[RewardInput]) -> list[lis
     if not compares_with_gold:
         return list(by_text.values())
 
-    # Two spellings are one answer if the grader would accept one for the other.
-    by_meaning: dict[Hashable, list[int]] = {}
-    for answer, places in by_text.items():
-        same = next((earlier for earlier in by_meaning if earns(inputs[places[0]], earlier)), answer)
-        by_meaning.setdefault(same, []).extend(places)
-    return list(by_meaning.values())
+    def are_one(first: Hashable, second: Hashable) -> bool:
+        """Both ways, since a grader may accept 7 for 3 + 4, and not 3 + 4 for 7."""
+        return earns(inputs[by_text[first][0]], second) and earns(inputs[by_text[second][0]], first)
+
+    # A spelling joins the first answer with all of whose spellings it agrees: 5 may join 5 m or 5 cm, but not both.
+    answers: list[list[Hashable]] = []
+    for text in sorted(by_text, key=lambda text: (-len(by_text[text]), str(text))):
+        if same := next((texts for texts in answers if all(are_one(text, other) for other in texts)), None):
+            same.append(text)
+        else:
+            answers.append([text])
+    return [[at for text in texts for at in by_text[text]] for texts in answers]

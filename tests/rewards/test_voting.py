@@ -1,5 +1,6 @@
 """A majority vote counts answers as the grader reads them, and never by whether they are right."""
 
+import itertools
 import json
 import sqlite3
 from types import SimpleNamespace
@@ -59,6 +60,12 @@ def check_both_ways(name, args, many, few):
 )
 def test_an_answer_wins_in_any_spelling_whether_it_is_right_or_wrong(name, args, many, few):
     check_both_ways(name, args, many, few)
+
+
+@pytest.mark.parametrize(("gold", "answers"), [("7", ["3+4", "7", "7"]), ("5 m", ["5", "5 cm", "5 m", "5 m"])])
+def test_the_order_of_the_replies_does_not_matter(gold, answers):
+    for order in itertools.permutations(answers):
+        assert vote("math_answer", gold, [f"\\boxed{{{answer}}}" for answer in order]) == 1
 
 
 def test_queries_agree_by_their_rows_and_one_that_fails_does_not_vote(database):
