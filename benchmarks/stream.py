@@ -111,9 +111,9 @@ def count(selection: str, steps: int, first_look: bool = True) -> dict[str, floa
             decoder.scheduler = weakref.proxy(scheduler)
             driver.drive(scheduler)
             if streams:
-                carried, (picks, means) = driver.left_open(), zip(*owner.scored)
+                carried = driver.left_open()
                 sizes = [len(group.completions) for group in driver.groups()]
-                owner.picker.observe(picks, [Outcome({"reward": x}, 0 < x < 1, x, n) for x, n in zip(means, sizes)])
+                owner.picker.observe([(pick, Outcome(0 < x < 1, x, n)) for (pick, x), n in zip(owner.scored, sizes)])
             else:
                 owner.take(batch)
             useful = [group for group, (_, mean) in zip(driver.groups(), owner.scored) if 0 < mean < 1]

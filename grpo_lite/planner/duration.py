@@ -8,7 +8,6 @@ from typing import Any
 from grpo_lite.planner import speed
 from grpo_lite.planner.plan import Plan
 from grpo_lite.recipe.schema import Recipe
-from grpo_lite.rewards.first_look import first_look_size
 
 USUAL_LENGTH = 1 / 3  # of its limit, for a prompt and for a completion, where they have not been measured
 USUAL_YIELD = 0.3  # the share of groups that teach, likewise
@@ -58,11 +57,7 @@ def step_seconds(recipe: Recipe, pace: Pace, step: int) -> float:
         while not groups or (useful < needed and groups < (1 + settings.max_resamples) * batch):
             groups, useful = groups + batch, useful + sum(rng.random() < chance for _ in range(batch))
         sampled, trained = sampled + groups, trained + (useful if recipe.loss.skip_flat_groups else groups)
-    # A group ends at its first look unless that is all wrong. Half of those that do not teach are taken to be.
-    share = first_look_size(recipe) / settings.group_size
-    size = share + (1 - share) * (1 - chance) / 2
-    updates = trained * recipe.train.updates_per_rollout
-    return size * (sampled * pace.sampled_group + updates * pace.trained_group) / draws
+    return (sampled * pace.sampled_group + trained * recipe.train.updates_per_rollout * pace.trained_group) / draws
 
 
 def duration(recipe: Recipe, pace: Pace) -> dict[str, Any]:

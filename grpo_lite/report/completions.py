@@ -80,7 +80,8 @@ def scores_by_column(run: RunFolder, column: str, filters: Filters) -> dict[str,
     scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for group in _groups(run, run.recorded_recipe().rollout.group_size, filters):
         for line in filter(filters.admits, group):
-            if (score := filters.score(line)) is not None:
+            # Only prompts that fail get more than a first look, so the rest would pull the mean down.
+            if (score := filters.score(line)) is not None and not line.get("after_first_look"):
                 scores[value_of(line)]["training"].append(score)
     alike = _start_and_latest(run, filters) or results.comparable(run.read(EVALUATIONS))[:1]
     for side, evaluation in zip(("before", "after"), alike):

@@ -14,7 +14,7 @@ from grpo_lite.task.task import Task
 from grpo_lite.training.clock import Clock
 from grpo_lite.training.group_sampler import TRAINING, GroupSampler, StepGroups
 from grpo_lite.training.metrics import Meter
-from grpo_lite.training.prompt_picker import Outcome, Pick, PromptPicker
+from grpo_lite.training.prompt_picker import Outcome, Pick, PromptPicker, Scores
 from grpo_lite.training.usefulness import Usefulness, spread
 
 
@@ -25,18 +25,19 @@ class AdaptiveSampler(GroupSampler):
         super().__init__(task, engine, clock)
         self.settings, self.wanted = task.recipe.rollout, task.recipe.train.prompts_per_step
         self.picker, self.usefulness = PromptPicker(task.dataset, self.seed), Usefulness(task.recipe, task.rubric)
-        can_grow = engine.policy.paths.shared_prompts
-        self.first_look = first_look_size(task.recipe) if can_grow else self.settings.group_size  # its size
+        if engine.policy.paths.shared_prompts:
+            self.first_look_size = first_look_size(task.recipe)
         # With first looks, twice as many groups are open. Those that are whole would go stale if they had to wait.
-        self.takes_the_rest = self.first_look < self.settings.group_size
+        self.takes_the_rest = self.first_look_size < self.settings.group_size
         self.carried: list[OpenGroup] = []
         self.picks: dict[tuple[int, ...], Pick] = {}  # of the open groups, by their seeds
         # Of the step under way.
         self.step, self.meter = 0, Meter(engine.policy.hardware)
         self.scored: list[tuple[Pick, ScoredGroup]] = []
+        self.first_looks: list[tuple[Pick, ScoredGroup]] = []  # that ended in it, though their groups may go on
 
     def sample(self, step: int, temperature: float, meter: Meter) -> StepGroups:
-        self.step, self.meter, self.scored = step, meter, []
+        self.step, self.meter, self.scored, self.first_looks = step, meter, [], []
         carried_in = _tokens_in(self.carried)
         if self.task.episode_runner or not self.engine.policy.paths.shared_prompts:
             self._sample_whole_batches(temperature)
@@ -47,7 +48,7 @@ class AdaptiveSampler(GroupSampler):
             self.carried = stream.left_open()
 
         groups, taught = [group for _, group in self.scored], self._taught()
-        self.picker.observe([pick for pick, _ in self.scored], list(map(self._outcome, groups, taught)))
+        self._tell_picker(taught)
         tokens, carried_out = sum(sum(group.lengths) for group in groups), _tokens_in(self.carried)
         metrics = self.picker.estimate() | {
             "useful_groups": statistics.fmean(taught),
@@ -55,7 +56,18 @@ class AdaptiveSampler(GroupSampler):
             "completion_tokens": tokens + carried_out - carried_in,
             "rollout/carried_tokens": carried_out,
         }
-        return StepGroups(groups, self._choose(groups, taught), metrics)
+        first_looks = [group for _, group in self.first_looks]
+        return StepGroups(groups, self._choose(groups, taught), metrics, first_looks)
+
+    def _tell_picker(self, taught: list[bool]) -> None:
+        """A group that was not scored says nothing of its prompt."""
+        outcomes = [
+            (pick, Outcome(teaches, group.level, len(group.rewards)))
+            for (pick, group), teaches in zip(self.scored, taught)
+            if known(group.rewards)
+        ]
+        self.picker.observe(outcomes)
+        self.picker.update_estimate([(pick, _means(group)) for pick, group in self.first_looks if known(group.rewards)])
 
     def _taught(self) -> list[bool]:
         return [self.usefulness.teaches(pick.source, group) for pick, group in self.scored]
@@ -67,7 +79,8 @@ class AdaptiveSampler(GroupSampler):
         is_within_bound = len(self.scored) < (1 + self.settings.max_resamples) * self.wanted
         is_scoring = any(known(group.rewards) for _, group in self.scored)
         lacks = min(sum(self._taught()), turns) < needed
-        return is_within_bound and is_scoring and lacks and self.has_time_for_more(len(self.scored), self.meter)
+        groups = [group for _, group in self.scored]
+        return is_within_bound and is_scoring and lacks and self.has_time_for_more(groups, self.meter)
 
     def _choose(self, groups: list[ScoredGroup], taught: list[bool]) -> list[ScoredGroup]:
         """Returns the groups that taught. If they are too few, those with the next largest differences make them up."""
@@ -83,6 +96,8 @@ class AdaptiveSampler(GroupSampler):
         for pick, group in zip(picks, groups):
             self.usefulness.note(pick.source, group)
             self.scored.append((pick, group))
+        if not self.takes_the_rest:  # the first look is then the whole group
+            self.first_looks += zip(picks, groups)
 
     def _sample_whole_batches(self, temperature: float) -> None:
         """Carries nothing over: episodes hold live environments, and the unbatched fallback has no rows to refill."""
@@ -96,26 +111,20 @@ class AdaptiveSampler(GroupSampler):
         return Request(self.picker.example(pick).tokens, (self.seed, TRAINING, pick.number, 0))
 
     def _open(self, pick: Pick) -> OpenGroup:
-        group = OpenGroup.new(self._request(pick), self.first_look)
+        group = OpenGroup.new(self._request(pick), self.first_look_size)
         self.picks[group.request.seed] = pick
         return group
 
-    def _outcome(self, group: ScoredGroup, teaches: bool) -> Outcome:
-        """Scores the first look alone. Only prompts that failed in it get more, so the whole group's mean is biased."""
-        columns = {"reward": group.rewards} | {f"rewards/{label}/mean": part for label, part in group.parts.items()}
-        scored = {name: known(column[: self.first_look]) for name, column in columns.items()}
-        scores = {name: statistics.fmean(column) for name, column in scored.items() if column}
-        return Outcome(scores if "reward" in scores else {}, teaches, group.level, len(group.rewards))
-
-    def _missing_from(self, group: OpenGroup) -> int:
-        """Returns how many more completions the group gets, now that those it has have ended."""
-        missing, place = self.settings.group_size - len(group.members), deciding_reward(self.task.recipe)
-        if not missing:
-            return 0
+    def _look_at(self, groups: Sequence[OpenGroup]) -> list[OpenGroup]:
+        """Scores these first looks, and returns those that have no right completion."""
+        picks = [self.picks[group.request.seed] for group in groups]
+        mine = [group.as_group() for group in self.engine.world.share_of(groups)]
+        looks = self.score([self.picker.example(pick) for pick in picks], mine, self.step, self.meter)
+        self.first_looks += zip(picks, looks)
+        place = deciding_reward(self.task.recipe)
         assert place is not None
-        rubric, example = self.task.rubric, self.picker.example(self.picks[group.request.seed])
-        scores, _ = rubric.functions[place].score(self.task.read(example, group.as_group()), rubric.state(self.step))
-        return 0 if 1.0 in scores else missing
+        label = self.task.rubric.functions[place].label
+        return [group for group, look in zip(groups, looks) if 1.0 not in look.parts[label]]
 
     # The next four methods are what a `Stream` asks of its owner.
 
@@ -123,11 +132,9 @@ class AdaptiveSampler(GroupSampler):
         return self._open(self.picker.next())
 
     def more_for(self, groups: Sequence[OpenGroup]) -> list[int]:
-        if self.first_look == self.settings.group_size:
-            return [0] * len(groups)
-        world = self.engine.world
-        with self.meter.waiting_for_rewards():
-            return world.gather([self._missing_from(group) for group in world.share_of(groups)])
+        halves = [group for group in groups if len(group.members) < self.settings.group_size]
+        failed = self._look_at(halves) if halves else []
+        return [self.settings.group_size - len(group.members) if group in failed else 0 for group in groups]
 
     def on_whole(self, group: OpenGroup, place: int) -> None:
         if place in self.engine.world.share_of(range(self.wanted)):
@@ -144,7 +151,7 @@ class AdaptiveSampler(GroupSampler):
 
     @property
     def _shape_of_groups(self) -> list[Any]:
-        return [self.first_look, self.settings.group_size, self.settings.max_new_tokens, self.settings.stop]
+        return [self.first_look_size, self.settings.group_size, self.settings.max_new_tokens, self.settings.stop]
 
     def state_dict(self) -> dict[str, Any]:
         carried = [
@@ -171,6 +178,11 @@ class AdaptiveSampler(GroupSampler):
         if state["shape_of_groups"] == self._shape_of_groups:
             for group, stored in zip(self.carried, state["carried"]):
                 group.members, group.ended = [Trajectory(**member) for member in stored["members"]], stored["ended"]
+
+
+def _means(group: ScoredGroup) -> Scores:
+    columns = {"reward": group.rewards} | {f"rewards/{label}/mean": part for label, part in group.parts.items()}
+    return {name: statistics.fmean(known(column)) for name, column in columns.items() if known(column)}
 
 
 def _tokens_in(groups: Sequence[OpenGroup]) -> int:

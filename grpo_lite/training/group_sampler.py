@@ -21,6 +21,8 @@ class StepGroups:
     sampled: list[ScoredGroup]  # every group that was scored in the step
     chosen: list[ScoredGroup]  # those to learn from
     metrics: dict[str, float] = field(default_factory=dict)  # in place of what a plain count over `sampled` gives
+    # Means are taken over these, since a prompt that fails gets more completions. If there are none, over `sampled`.
+    first_looks: list[ScoredGroup] = field(default_factory=list)
 
 
 class GroupSampler(ABC):
@@ -30,14 +32,20 @@ class GroupSampler(ABC):
         self.task, self.engine, self.seed = task, engine, task.recipe.train.seed
         self.order, self.clock = task.dataset.order(self.seed), clock
         self.drawn: set[str] = set()  # `Row.question`s
+        self.first_look_size = task.recipe.rollout.group_size  # the completions that every prompt gets
 
     @abstractmethod
     def sample(self, step: int, temperature: float, meter: Meter) -> StepGroups:
         """Samples and scores the groups for the update after `step`."""
 
-    def has_time_for_more(self, sampled: int, meter: Meter) -> bool:
+    def batches_in(self, groups: Sequence[ScoredGroup]) -> float:
+        """Returns how many batches of whole groups their completions would fill. The clock counts in those."""
+        recipe = self.task.recipe
+        return sum(len(group.lengths) for group in groups) / (recipe.train.prompts_per_step * recipe.rollout.group_size)
+
+    def has_time_for_more(self, sampled: Sequence[ScoredGroup], meter: Meter) -> bool:
         """Whether another batch fits `train.time`, beside the update on the groups that were `sampled` already."""
-        batches = sampled / self.task.recipe.train.prompts_per_step
+        batches = self.batches_in(sampled)
         return self.clock.fits_batches(1 + 0.5 * batches, (meter.hardware.clock() - meter.began) / max(batches, 1))
 
     def roll_out(

@@ -45,16 +45,23 @@ class Meter:
 
 
 def reward_metrics(
-    groups: Sequence[ScoredGroup], loss: Loss, estimates: Mapping[str, float] | None = None
+    groups: Sequence[ScoredGroup],
+    loss: Loss,
+    estimates: Mapping[str, float] | None = None,
+    first_looks: Sequence[ScoredGroup] = (),
 ) -> dict[str, Any]:
-    """Counts over every group sampled. The sampler's `estimates` replace the counts, unless nothing was scored."""
-    rewards, lengths = reward_matrix(groups), [length for group in groups for length in group.lengths]
+    """Counts over every group sampled, and takes means of completions over the `first_looks`, if there are any.
+
+    The sampler's `estimates` replace these figures, unless nothing was scored.
+    """
+    looks = first_looks or groups
+    rewards = reward_matrix(looks)
     metrics: dict[str, Any] = {"reward": rewards.nanmean().item(), "reward_std": sample_std(rewards.flatten()).item()}
     for label in groups[0].parts:
-        scores = [score for group in groups for score in group.parts[label] if score is not None]
+        scores = [score for group in looks for score in group.parts[label] if score is not None]
         metrics[f"rewards/{label}/mean"] = statistics.fmean(scores) if scores else None
         metrics[f"rewards/{label}/std"] = statistics.stdev(scores) if len(scores) > 1 else 0.0
-        metrics[f"rewards/{label}/unscored"] = len(lengths) - len(scores)
+        metrics[f"rewards/{label}/unscored"] = sum(group.parts[label].count(None) for group in groups)
     for group in groups:
         metrics = metrics | {name: value for name, value in group.logged.items() if name not in metrics}
     if episodes := [counts for group in groups for counts in group.counts]:
@@ -64,9 +71,9 @@ def reward_metrics(
         "frac_reward_zero_std": statistics.fmean(group.flat for group in groups),
         "useful_groups": statistics.fmean(group.teaches(loss.mask_truncated) for group in groups),
         "groups_sampled": len(groups),
-        "completions/mean_length": statistics.fmean(lengths),
-        "completions/clipped_ratio": statistics.fmean(cut for group in groups for cut in group.truncated),
-        "completion_tokens": sum(lengths),
+        "completions/mean_length": statistics.fmean(length for group in looks for length in group.lengths),
+        "completions/clipped_ratio": statistics.fmean(cut for group in looks for cut in group.truncated),
+        "completion_tokens": sum(sum(group.lengths) for group in groups),
     }
     unscored = {name for name, value in metrics.items() if value is None or math.isnan(value)}
     return metrics | {name: value for name, value in (estimates or {}).items() if name not in unscored}
@@ -104,7 +111,7 @@ def update_metrics(
     }
 
 
-def completion_lines(step: int, groups: Sequence[ScoredGroup]) -> list[dict[str, Any]]:
+def completion_lines(step: int, groups: Sequence[ScoredGroup], first_look_size: int) -> list[dict[str, Any]]:
     return [
         {
             "step": step,
@@ -117,6 +124,7 @@ def completion_lines(step: int, groups: Sequence[ScoredGroup]) -> list[dict[str,
             "tokens": group.lengths[at],
             "truncated": group.truncated[at],
         }
+        | ({"after_first_look": True} if at >= first_look_size else {})
         | item.logged
         for number, group in enumerate(groups, 1)
         for at, item in enumerate(group.inputs)

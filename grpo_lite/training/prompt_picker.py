@@ -49,7 +49,6 @@ class Pick:
 class Outcome:
     """What a pick's group showed."""
 
-    scores: Scores  # empty if it was not scored
     teaches: bool
     level: float  # where its mean reward lies, from its worst at 0 to its best at 1
     size: int  # completions in the group
@@ -120,26 +119,29 @@ class PromptPicker:
             self.likeness[label] = Likeness(recent, typical)
         return min(0.5 ** (misses or 0), self.likeness[label].promise(rows[row].row.prompt_text) ** 2)
 
-    def observe(self, picks: Sequence[Pick], outcomes: Sequence[Outcome]) -> None:
-        """Learns from a step's groups. A group that was not scored says nothing of its prompt."""
-        in_turn: dict[str, list[tuple[Scores, float]]] = {}
-        for pick, outcome in zip(picks, outcomes, strict=True):
-            source, row, score, teaches = self.sources[pick.source], str(pick.row), outcome.scores, outcome.teaches
-            if not score:
-                continue
+    def observe(self, outcomes: Sequence[tuple[Pick, Outcome]]) -> None:
+        """Learns from a step's scored groups which prompts teach."""
+        for pick, outcome in outcomes:
+            source, row, teaches = self.sources[pick.source], str(pick.row), outcome.teaches
             if pick.in_turn:
                 source.teaching += (teaches - source.teaching) / MEMORY
                 source.recent = [*source.recent, (pick.row, outcome.worth)][-RECENT:]
                 self.likeness.pop(pick.source, None)
+            has_more_to_teach = teaches and not outcome.is_nearly_solved and pick.returns < RETURNS_IN_A_ROW
+            if has_more_to_teach and all(pick.row != other for other, _ in source.waiting):
+                source.waiting = [*source.waiting, [pick.row, pick.returns + 1]][-WAITING:]
+            source.misses[row] = -FORGIVEN if teaches else source.misses.get(row, 0) + 1
+
+    def update_estimate(self, scored: Sequence[tuple[Pick, Scores]]) -> None:
+        in_turn: dict[str, list[tuple[Scores, float]]] = {}
+        for pick, score in scored:
+            if pick.in_turn:
+                source = self.sources[pick.source]
                 if pick.chance < 1:
                     source.stand_ins = [*source.stand_ins, (score, 1 / pick.chance - 1)][-STAND_INS:]
                 in_turn.setdefault(pick.source, []).append((score, 1))
                 if pick.passed_over:
                     in_turn[pick.source].append((_weighted_means(source.stand_ins), pick.passed_over))
-            has_more_to_teach = teaches and not outcome.is_nearly_solved and pick.returns < RETURNS_IN_A_ROW
-            if has_more_to_teach and all(pick.row != other for other, _ in source.waiting):
-                source.waiting = [*source.waiting, [pick.row, pick.returns + 1]][-WAITING:]
-            source.misses[row] = -FORGIVEN if teaches else source.misses.get(row, 0) + 1
         for label, found in in_turn.items():
             self.sources[label].estimate = _weighted_means(found)
 

@@ -59,21 +59,22 @@ class Session:
 
     def record(self, sampled: list[ScoredGroup], metrics: dict[str, Any]) -> None:
         """Ends a step: logs it, and lets a waiting Ctrl-C through."""
-        metrics = metrics | self._keep_time(metrics)
+        metrics = metrics | self._keep_time(self.sampler.batches_in(sampled), metrics)
         if self.recorder:
             thumbnails.keep(
                 self.folder.path, (x for group in sampled for item in group.inputs[:1] for x in item.row.images)
             )
-            self.recorder.add_step(self.step + 1, completion_lines(self.step + 1, sampled), metrics)
+            lines = completion_lines(self.step + 1, sampled, self.sampler.first_look_size)
+            self.recorder.add_step(self.step + 1, lines, metrics)
         self.step += 1
         self._put_on_record()
         self.signals.release()
 
-    def _keep_time(self, metrics: dict[str, Any]) -> dict[str, float]:
+    def _keep_time(self, batches: float, metrics: dict[str, Any]) -> dict[str, float]:
         """Tells the clock of a step, and returns what the step's metrics say of the budget."""
         train, room = self.recipe.train, self.task.eval_cap - self.recipe.rollout.max_new_tokens
         length = metrics["completions/mean_length"] + room * metrics["completions/clipped_ratio"]
-        self.clock.note_step(metrics["step_time"], metrics["groups_sampled"] / train.prompts_per_step, length)
+        self.clock.note_step(metrics["step_time"], max(batches, 1), length)
         if not train.seconds:
             return {}
         expected = round((self.step + 1) / self.clock.share_of_steps())

@@ -39,6 +39,7 @@ def take_step(session: Session) -> None:
     a_reward_is_dead = session.dead_rewards.find(groups.sampled)
     trusted = unscored if a_reward_is_dead else session.dead_rewards.without_failed
     sampled, chosen = trusted(groups.sampled), trusted(groups.chosen)
+    first_looks = trusted(groups.first_looks) or sampled
 
     with meter.phase("update"):
         samples = with_advantages(chosen, recipe)
@@ -57,9 +58,9 @@ def take_step(session: Session) -> None:
                 engine.optim_step(gradients[-1], lr, recipe.train.adam_beta1)
         drift = None if loss.beta else engine.drift(samples, gradients[0].logprobs, temperature)
 
-    metrics = reward_metrics(sampled, loss, groups.metrics) | update_metrics(gradients, meter, lr, temperature, drift)
-    tuning.note_samples(sampled)
-    session.record(sampled, metrics)
+    metrics = reward_metrics(sampled, loss, groups.metrics, first_looks)
+    tuning.note_samples(first_looks)
+    session.record(sampled, metrics | update_metrics(gradients, meter, lr, temperature, drift))
 
 
 def with_advantages(groups: list[ScoredGroup], recipe: Recipe) -> list[Sample]:

@@ -21,7 +21,7 @@ class UniformSampler(GroupSampler):
         sampled = draw(wanted)
         for _ in range(settings.max_resamples if settings.dynamic_sampling else 0):
             missing = wanted - sum(not group.flat for group in sampled)  # DAPO replaces flat groups
-            if missing and self.has_time_for_more(len(sampled), meter):
+            if missing and self.has_time_for_more(sampled, meter):
                 sampled += draw(missing)
         chosen = sorted(sampled, key=lambda group: group.flat)[:wanted] if settings.dynamic_sampling else sampled
         return StepGroups(sampled, chosen)

@@ -104,7 +104,8 @@ def play(picker, chance_of, steps, seed=0):
     for _ in range(steps):
         picks = [picker.next() for _ in range(8)]
         means = [statistics.fmean(rng.random() < chance_of(pick) for _ in range(8)) for pick in picks]
-        picker.observe(picks, [Outcome({"reward": mean}, 0 < mean < 1, mean, 8) for mean in means])
+        picker.observe([(pick, Outcome(0 < mean < 1, mean, 8)) for pick, mean in zip(picks, means)])
+        picker.update_estimate([(pick, {"reward": mean}) for pick, mean in zip(picks, means)])
         played += [(pick, 0 < mean < 1) for pick, mean in zip(picks, means)]
     return played
 

@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import statistics
+from pathlib import Path
 
 import pytest
 import tiny
@@ -14,12 +15,17 @@ import grpo_lite
 from grpo_lite.engine.engine import Engine
 from grpo_lite.objective import group_advantages, grpo_loss
 from grpo_lite.recipe import load_recipe
+from grpo_lite.recipe.schema import Loss
+from grpo_lite.report.completions import Filters, scores_by_column
 from grpo_lite.rewards.catalogue import BUILTINS
 from grpo_lite.rewards.first_look import first_look_size
 from grpo_lite.rewards.trial import Trial
 from grpo_lite.rollout.trajectory import Group, Trajectory
+from grpo_lite.run.folder import RunFolder
 from grpo_lite.task.scoring import ScoredGroup
+from grpo_lite.training.metrics import reward_metrics
 from grpo_lite.training.trainer import with_advantages
+from grpo_lite.training.tuning import Tuning
 
 
 def train(out, *sets, resume=False):
@@ -62,9 +68,7 @@ def test_only_a_group_without_a_right_reply_grows_and_every_token_is_counted_onc
     history, groups = train("run", *tiny.first_looks(), rewards, "runtime.dtype=float32", "train.prompts_per_step=8")
     found = {(any(line["rewards"]["numeric_answer"] for line in group[:4]), len(group)) for group in groups}
     assert found == {(True, 4), (False, 8)}
-    first_looks = [line["reward"] for group in groups for line in group[:4] if line["step"] == 1]
-    everything = [line["reward"] for group in groups for line in group if line["step"] == 1]
-    assert history[0]["reward"] == pytest.approx(statistics.fmean(first_looks)) != statistics.fmean(everything)
+    assert all(line.get("after_first_look", False) == (at >= 4) for group in groups for at, line in enumerate(group))
     scored = sum(line["tokens"] for group in groups for line in group)
     assert sum(line["completion_tokens"] for line in history) == scored + history[-1]["rollout/carried_tokens"]
     assert max(line["logprob_gap"] for line in history) < 1e-4 and None not in versions
@@ -79,19 +83,51 @@ def test_a_resume_among_first_looks_is_exact(project, dtype):
     assert tiny.adapter_of("parts").equal(tiny.adapter_of("whole"))
 
 
+def scripted(monkeypatch, chances):
+    """Writes rows whose pass rates are the `chances` in turn, and returns the settings to train on them."""
+
+    def reward(prompts, completion_ids, **_):
+        draws = (random.Random(f"{prompt} {ids}").random() for prompt, ids in zip(prompts, completion_ids))
+        return [float(draw < chances[int(prompt.split()[2]) % len(chances)]) for prompt, draw in zip(prompts, draws)]
+
+    monkeypatch.setitem(BUILTINS, "exact_match", dataclasses.replace(BUILTINS["exact_match"], function=reward))
+    monkeypatch.setattr("grpo_lite.task.load.try_rewards", lambda *_: [Trial("exact_match", 1, [], [])])
+    rows = ({"question": f"What is {n} + 1?", "answer": n + 1, "topic": "sums"} for n in range(2000))
+    tiny.write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    sets = "rewards=[exact_match]", "train.save_every=0", "train.learning_rate=1e-9"
+    return *sets, "rollout.group_size=8", "rollout.max_new_tokens=3", "train.prompts_per_step=4"
+
+
 @pytest.mark.parametrize("chances", [[1] * 7 + [0, 0.5, 0.5], [0.25] * 5 + [0] * 5], ids=["easy", "hard"])
 def test_the_curve_is_that_of_the_whole_data(project, monkeypatch, chances):
-    def scripted(prompts, completion_ids, **_):
-        draws = (random.Random(f"{prompt} {ids}").random() for prompt, ids in zip(prompts, completion_ids))
-        return [float(draw < chances[int(prompt.split()[2]) % 10]) for prompt, draw in zip(prompts, draws)]
-
-    monkeypatch.setitem(BUILTINS, "exact_match", dataclasses.replace(BUILTINS["exact_match"], function=scripted))
-    monkeypatch.setattr("grpo_lite.task.load.try_rewards", lambda *_: [Trial("exact_match", 1, [], [])])
-    rows = ({"question": f"What is {n} + 1?", "answer": n + 1} for n in range(2000))
-    tiny.write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
-    sets = "rewards=[exact_match]", "train.steps=60", "train.save_every=0", "train.learning_rate=1e-9"
-    history, _ = train("run", *sets, "rollout.group_size=8", "rollout.max_new_tokens=3", "train.prompts_per_step=4")
+    history, _ = train("run", *scripted(monkeypatch, chances), "train.steps=60")
     assert statistics.fmean(line["reward"] for line in history) == pytest.approx(statistics.fmean(chances), abs=0.04)
+
+
+def test_a_failed_first_look_counts_in_its_own_step_though_its_group_is_carried_over(project, monkeypatch):
+    """The groups that step 1 closes are mostly those that were right, so the curve would open with a false drop."""
+    history, groups = train("run", *scripted(monkeypatch, [0.2]), "train.steps=2", "train.prompts_per_step=16")
+    closed = statistics.fmean(line["reward"] for group in groups for line in group[:4] if line["step"] == 1)
+    assert history[0]["reward"] == pytest.approx(0.2, abs=0.06) and closed > history[0]["reward"] + 0.06
+
+
+def test_prompts_that_fail_do_not_count_double(project, monkeypatch):
+    seen, note_samples = [], Tuning.note_samples
+    monkeypatch.setattr(Tuning, "note_samples", lambda self, groups: note_samples(self, seen.extend(groups) or groups))
+    _, groups = train("run", *scripted(monkeypatch, [1, 0]), "train.steps=3")
+    assert {len(group) for group in groups} == {4, 8} and {len(group.rewards) for group in seen} == {4}
+    by_topic = scores_by_column(RunFolder(Path("run")), "topic", Filters())
+    assert by_topic["values"]["sums"]["training"] == pytest.approx(statistics.fmean(x[0]["reward"] for x in groups))
+
+
+def test_lengths_are_averaged_over_first_looks_and_tokens_are_counted_over_whole_groups():
+    def scored(size, reward, length):
+        return ScoredGroup([reward] * size, {}, [length] * size, [not reward] * size, {})
+
+    groups, looks = [scored(4, 1, 10), scored(8, 0, 100)], [scored(4, 1, 10), scored(4, 0, 100)]
+    metrics = reward_metrics(groups, Loss(), first_looks=looks)
+    names = "completions/mean_length", "completions/clipped_ratio", "completion_tokens"
+    assert [metrics[name] for name in names] == [55, 0.5, 840]
 
 
 def test_a_small_group_beside_a_whole_one_gets_its_own_baseline():
