@@ -15,7 +15,7 @@ SMALLEST = 4  # completions in a first look
 def first_look_size(recipe: Recipe) -> int:
     """Returns how many completions a prompt gets at first. That is the whole group where no first look is taken.
 
-    A user's function may count on whole groups, and the decode batch would have to wait for a slow reward.
+    A user's function may count on whole groups, and decoding waits while a first look is scored.
     """
     whole = recipe.rollout.group_size
     are_quick = all(reward.name in BUILTINS and not BUILTINS[reward.name].slow for reward in recipe.rewards)

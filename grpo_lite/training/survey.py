@@ -1,4 +1,4 @@
-"""Sampling some training rows as a run's first steps would, and timing that, without changing the model."""
+"""Sampling a whole group for some training rows, and timing that, without changing the model."""
 
 import dataclasses
 import statistics
