@@ -91,13 +91,20 @@ class AdaptiveSampler(GroupSampler):
         others.sort(key=lambda group: -spread(group.rewards))
         return useful + others[: max(0, self.wanted - len(useful))] or groups[:1]
 
-    def _score(self, picks: Sequence[Pick], mine: Sequence[Group]) -> None:
+    def _score(self, picks: Sequence[Pick], mine: Sequence[Group]) -> list[tuple[Pick, ScoredGroup]]:
         groups = self.score([self.picker.example(pick) for pick in picks], mine, self.step, self.meter)
-        for pick, group in zip(picks, groups):
+        return list(zip(picks, groups))
+
+    def _score_open(self, groups: Sequence[OpenGroup]) -> list[tuple[Pick, ScoredGroup]]:
+        mine = [group.as_group() for group in self.engine.world.share_of(groups)]
+        return self._score([self.picks[group.request.seed] for group in groups], mine)
+
+    def _add_to_step(self, scored: Sequence[tuple[Pick, ScoredGroup]]) -> None:
+        for pick, group in scored:
             self.usefulness.note(pick.source, group)
-            self.scored.append((pick, group))
-        if not self.takes_the_rest:  # the first look is then the whole group
-            self.first_looks += zip(picks, groups)
+        self.scored += scored
+        if self.first_look_size == self.settings.group_size:
+            self.first_looks += scored
 
     def _sample_whole_batches(self, temperature: float) -> None:
         """Carries nothing over: episodes hold live environments, and the unbatched fallback has no rows to refill."""
@@ -105,7 +112,7 @@ class AdaptiveSampler(GroupSampler):
         while not self.scored or self._wants_more():
             picks = [begun.pop(0) if begun else self.picker.next() for _ in range(self.wanted)]
             examples, seed = [self.picker.example(pick) for pick in picks], self._request(picks[0]).seed
-            self._score(picks, self.roll_out(examples, seed, self.step, temperature, self.meter))
+            self._add_to_step(self._score(picks, self.roll_out(examples, seed, self.step, temperature, self.meter)))
 
     def _request(self, pick: Pick) -> Request:
         return Request(self.picker.example(pick).tokens, (self.seed, TRAINING, pick.number, 0))
@@ -117,14 +124,12 @@ class AdaptiveSampler(GroupSampler):
 
     def _look_at(self, groups: Sequence[OpenGroup]) -> list[OpenGroup]:
         """Scores these first looks, and returns those that have no right completion."""
-        picks = [self.picks[group.request.seed] for group in groups]
-        mine = [group.as_group() for group in self.engine.world.share_of(groups)]
-        looks = self.score([self.picker.example(pick) for pick in picks], mine, self.step, self.meter)
-        self.first_looks += zip(picks, looks)
+        looks = self._score_open(groups)
+        self.first_looks += looks
         place = deciding_reward(self.task.recipe)
         assert place is not None
         label = self.task.rubric.functions[place].label
-        return [group for group, look in zip(groups, looks) if 1.0 not in look.parts[label]]
+        return [group for group, (_, look) in zip(groups, looks) if 1.0 not in look.parts[label]]
 
     # The next four methods are what a `Stream` asks of its owner.
 
@@ -143,8 +148,7 @@ class AdaptiveSampler(GroupSampler):
             )
 
     def take(self, batch: Sequence[OpenGroup]) -> bool:
-        mine = [group.as_group() for group in self.engine.world.share_of(batch)]
-        self._score([self.picks[group.request.seed] for group in batch], mine)
+        self._add_to_step(self._score_open(batch))
         for group in batch:
             del self.picks[group.request.seed]
         return self._wants_more()
