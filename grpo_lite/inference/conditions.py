@@ -10,7 +10,7 @@ from grpo_lite.recipe.values import file_of
 from grpo_lite.rewards.reward_function import RewardFunction
 from grpo_lite.run.files import digest
 
-GRADING = "4"  # changes when a built-in reward comes to score the same reply, or to count the same vote, otherwise
+GRADING = "4"  # changes when a built-in reward starts to score replies, or to count votes, differently
 
 
 def short_hash(value: Any) -> str:

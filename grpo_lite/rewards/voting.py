@@ -41,7 +41,8 @@ def _agreeing(grader: RewardFunction, inputs: Sequence[RewardInput]) -> list[lis
         """Both ways, since a grader may accept 7 for 3 + 4, and not 3 + 4 for 7."""
         return earns(inputs[by_text[first][0]], second) and earns(inputs[by_text[second][0]], first)
 
-    # A spelling joins the first answer with all of whose spellings it agrees: 5 may join 5 m or 5 cm, but not both.
+    # A spelling must agree with every spelling of the answer that it joins: 5 may join 5 m or 5 cm, but not both.
+    # The commonest come first, so that the order of the replies does not matter.
     answers: list[list[Hashable]] = []
     for text in sorted(by_text, key=lambda text: (-len(by_text[text]), str(text))):
         if same := next((texts for texts in answers if all(are_one(text, other) for other in texts)), None):

@@ -50,7 +50,7 @@ def reward_metrics(
     estimates: Mapping[str, float] | None = None,
     first_looks: Sequence[ScoredGroup] = (),
 ) -> dict[str, Any]:
-    """Counts over every group sampled, and takes means of completions over the `first_looks`, if there are any.
+    """Counts are over all `groups`. Mean rewards and lengths are over the `first_looks`, if there are any.
 
     The sampler's `estimates` replace these figures, unless nothing was scored.
     """

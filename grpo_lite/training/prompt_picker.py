@@ -133,6 +133,7 @@ class PromptPicker:
             source.misses[row] = -FORGIVEN if teaches else source.misses.get(row, 0) + 1
 
     def update_estimate(self, scored: Sequence[tuple[Pick, Scores]]) -> None:
+        """Takes in the mean scores of a step's first looks, from which `estimate` is made."""
         in_turn: dict[str, list[tuple[Scores, float]]] = {}
         for pick, score in scored:
             if pick.in_turn:

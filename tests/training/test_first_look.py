@@ -113,7 +113,12 @@ def test_a_failed_first_look_counts_in_its_own_step_though_its_group_is_carried_
 
 def test_prompts_that_fail_do_not_count_double(project, monkeypatch):
     seen, note_samples = [], Tuning.note_samples
-    monkeypatch.setattr(Tuning, "note_samples", lambda self, groups: note_samples(self, seen.extend(groups) or groups))
+
+    def watched(tuning, groups):
+        seen.extend(groups)
+        note_samples(tuning, groups)
+
+    monkeypatch.setattr(Tuning, "note_samples", watched)
     _, groups = train("run", *scripted(monkeypatch, [1, 0]), "train.steps=3")
     assert {len(group) for group in groups} == {4, 8} and {len(group.rewards) for group in seen} == {4}
     by_topic = scores_by_column(RunFolder(Path("run")), "topic", Filters())
